@@ -1,0 +1,134 @@
+// Gives a flow its member: the one in the connection table, or else Maglev's.
+#pragma once
+
+#include "maglev.h"
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct bucket);
+} flows4 SEC(".maps");
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct bucket6);
+} flows6 SEC(".maps");
+
+// By family. Set at load, since a program keeps its two tables for life.
+const volatile u32 bucket_masks[2];
+
+// Where a flow is in the connection table, or may be put.
+struct flow_place {
+	u64 hash;
+	struct bucket *first;
+	struct bucket *second; // looked up only if the flow is not in the first
+	struct flow_entry *entry;
+	u64 detail;
+};
+
+INLINE struct bucket *bucket_at(bool ipv6, u32 index)
+{
+	return ipv6 ? bpf_map_lookup_elem(&flows6, &index) : bpf_map_lookup_elem(&flows4, &index);
+}
+
+INLINE struct flow_place locate_flow(const struct flow *flow)
+{
+	struct flow_place at = {.hash = flow_hash(flow, &state.secret)};
+	u32 mask = flow->ipv6 ? bucket_masks[1] : bucket_masks[0];
+
+	at.first = bucket_at(flow->ipv6, first_bucket(at.hash, mask));
+	if (unlikely(!at.first))
+		return at;
+	at.entry = bucket_find(at.first, flow, at.hash, &state.secret, &at.detail);
+	if (likely(at.entry))
+		return at;
+	at.second = bucket_at(flow->ipv6, second_bucket(at.hash, mask));
+	if (at.second)
+		at.entry = bucket_find(at.second, flow, at.hash, &state.secret, &at.detail);
+	return at;
+}
+
+INLINE const u16 *timeouts_of(const struct flow *flow)
+{
+	return state.settings.timeouts.ticks[flow->protocol == PROTOCOL_UDP];
+}
+
+INLINE bool member_keeps(u64 detail, u32 service)
+{
+	return member_at(entry_member(detail))->keeps_flows_of == service;
+}
+
+// Only the client's half of a connection passes here. After its FIN it may go on acknowledging
+// a download, so a closing flow is refreshed like any other. A reset may be forged, so it only
+// demotes the entry until the next packet.
+INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
+{
+	if (protocol == PROTOCOL_UDP)
+		return FLOW_DATAGRAMS;
+	if (unlikely(tcp_flags & TCP_RST))
+		return FLOW_FRESH;
+	if (unlikely(tcp_flags & TCP_FIN || before == FLOW_CLOSING))
+		return FLOW_CLOSING;
+	return FLOW_ESTABLISHED;
+}
+
+INLINE void remember_flow(const struct flow_place *at, const struct flow *flow, u64 detail, u32 now,
+                          struct counters *count)
+{
+	if (at->entry) {
+		WRITE_ONCE(at->entry->sealed, flow_sealed(flow, at->hash, detail, &state.secret));
+		WRITE_ONCE(at->entry->detail, detail);
+	} else if (at->first && at->second) {
+		u32 victim = flow_insert(at->first, at->second, flow, at->hash, detail,
+		                         &state.secret, timeouts_of(flow), now);
+
+		if (victim < VICTIM_UNCONFIRMED)
+			count->events[EVENT_FLOW_EVICTED]++;
+		else if (victim < VICTIM_FREE)
+			count->events[EVENT_UNCONFIRMED_FLOW_EVICTED]++;
+	}
+}
+
+// Returns zero if the flow has no member and the service none to offer.
+INLINE u32 choose_member(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
+{
+	u32 now = clock_now();
+	struct flow_place at = locate_flow(flow);
+
+	// A SYN starts a new flow, even on a 5-tuple that is known.
+	if (likely(at.entry && !(tcp_flags & TCP_SYN) &&
+	           !entry_expired(at.detail, timeouts_of(flow), now))) {
+		if (likely(member_keeps(at.detail, service))) {
+			u64 mark = state_after(entry_state(at.detail), flow->protocol, tcp_flags) |
+			           now << (STAMP_SHIFT - STATE_SHIFT);
+			u64 change = (at.detail >> STATE_SHIFT) ^ mark;
+
+			// Most packets leave the cache line clean, so CPUs can share it.
+			if (unlikely(change))
+				WRITE_ONCE(at.entry->detail, at.detail ^ change << STATE_SHIFT);
+			return entry_member(at.detail);
+		}
+		count->events[EVENT_FLOW_MOVED]++;
+	}
+
+	count->events[EVENT_FLOW_MISS]++;
+	u32 member = maglev_member(service, flow);
+	if (member) {
+		remember_flow(&at, flow, entry_detail(flow->ports, member, FLOW_FRESH, now), now,
+		              count);
+		count->services[bounded(service, SERVICE_IDS)].flows++;
+	}
+	return member;
+}
+
+// The same choice for a packet that is about a flow but not part of it. It changes nothing.
+INLINE u32 peek_member(u32 service, const struct flow *flow)
+{
+	struct flow_place at = locate_flow(flow);
+
+	if (at.entry && !entry_expired(at.detail, timeouts_of(flow), clock_now()) &&
+	    member_keeps(at.detail, service))
+		return entry_member(at.detail);
+	return maglev_member(service, flow);
+}

@@ -1,0 +1,251 @@
+// Decides the fate of any frame, without changing it.
+#pragma once
+
+#include "choose.h"
+#include "encap.h"
+#include "frontends.h"
+#include "parse.h"
+
+struct decision {
+	struct flow flow; // without ports in a later fragment
+	u32 verdict;
+	u32 service;
+	u32 member;
+	u32 entropy;
+	u8 tcp_flags;
+	bool icmp_error;
+};
+
+struct datagram {
+	struct address client;
+	struct address vip;
+	u32 id;
+	u32 ipv6;
+};
+
+// What was decided for a datagram's first fragment, the only one with ports.
+struct datagram_fate {
+	u64 decided_at;
+	u32 verdict;
+	u32 service;
+	u32 member;
+	u32 entropy;
+};
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_LRU_HASH);
+	MAP_NUMBER(max_entries, 16384);
+	MAP_TYPE(key, struct datagram);
+	MAP_TYPE(value, struct datagram_fate);
+} datagrams SEC(".maps");
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_RINGBUF);
+} mtu_reports SEC(".maps");
+
+#define DATAGRAM_LIFETIME (1ULL << 32) // one tick
+
+INLINE struct datagram datagram_of(const struct ip_packet *packet)
+{
+	return (struct datagram){packet->source, packet->destination, packet->fragment_id,
+	                         packet->ipv6};
+}
+
+INLINE void remember_datagram(const struct ip_packet *packet, const struct decision *decision)
+{
+	struct datagram key = datagram_of(packet);
+	struct datagram_fate fate = {clock_fine(), decision->verdict, decision->service,
+	                             decision->member, decision->entropy};
+
+	bpf_map_update_elem(&datagrams, &key, &fate, BPF_ANY);
+}
+
+INLINE enum verdict classify_later_fragment(const struct ip_packet *packet,
+                                            struct decision *decision)
+{
+	struct datagram key = datagram_of(packet);
+	struct datagram_fate *fate = bpf_map_lookup_elem(&datagrams, &key);
+
+	if (!fate || (s64)(clock_fine() - fate->decided_at) > (s64)DATAGRAM_LIFETIME)
+		return VERDICT_DROP_FRAGMENT_BEFORE_FIRST;
+	decision->service = fate->service;
+	decision->member = fate->member;
+	decision->entropy = fate->entropy;
+	return fate->verdict;
+}
+
+// Finds the service and member of `decision->flow`. A member that is set already stays.
+OUTLINE int classify_flow(struct decision *decision)
+{
+	struct counters *count = own_counters();
+
+	if (!decision || !count)
+		return VERDICT_PASSED;
+	// A copy, so that the verifier sees the family stay the same from test to test.
+	struct flow flow = decision->flow;
+
+	decision->service = find_service(&flow);
+	if (!decision->service)
+		return VERDICT_PASSED;
+	decision->entropy = flow_entropy(&flow);
+	if (decision->icmp_error)
+		decision->member = peek_member(decision->service, &flow);
+	else if (!decision->member)
+		decision->member =
+		        choose_member(decision->service, &flow, decision->tcp_flags, count);
+	return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
+}
+
+INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packet *packet,
+                                       struct decision *decision)
+{
+	u32 available = packet->fragment == WHOLE ? payload_bytes(packet) : 0xffff;
+	struct tcp tcp;
+	struct udp udp;
+
+	if (packet->protocol == PROTOCOL_TCP) {
+		if (!load_payload(ctx, packet, &tcp, sizeof(tcp)) || !tcp_is_sound(&tcp, available))
+			return VERDICT_DROP_MALFORMED;
+		decision->flow.ports = tcp.ports;
+		decision->tcp_flags = tcp.flags;
+	} else {
+		if (!load_payload(ctx, packet, &udp, sizeof(udp)) || !udp_is_sound(&udp, available))
+			return VERDICT_DROP_MALFORMED;
+		decision->flow.ports = udp.ports;
+	}
+	return classify_flow(decision);
+}
+
+INLINE bool is_icmp(const struct ip_packet *packet)
+{
+	return packet->protocol == (packet->ipv6 ? PROTOCOL_ICMPV6 : PROTOCOL_ICMP);
+}
+
+INLINE bool is_icmp_error(const struct icmp *icmp, bool ipv6)
+{
+	if (ipv6)
+		return icmp->type < ICMPV6_ECHO_REQUEST;
+	return icmp->type == ICMP_UNREACHABLE || icmp->type == ICMP_TIME_EXCEEDED ||
+	       icmp->type == ICMP_PARAMETER_PROBLEM;
+}
+
+INLINE int parse_quote(struct xdp_md *ctx, const struct ip_packet *error, struct ip_packet *quote)
+{
+	*quote = (struct ip_packet){.start = error->payload + sizeof(struct icmp),
+	                            .ipv6 = error->ipv6};
+	int result = parse_ip(ctx, quote);
+
+	return result == PARSE_OK && quote->payload <= error->start + error->length
+	               ? PARSE_OK
+		       : PARSE_MALFORMED;
+}
+
+// An error quotes a backend's reply, so the flow is the quote reversed. Only the ports are read:
+// RFC 792 promises no more than eight bytes of the transport header.
+INLINE enum verdict classify_icmp_error(struct xdp_md *ctx, const struct ip_packet *packet,
+                                        struct decision *decision)
+{
+	struct ip_packet quote;
+	u32 ports;
+
+	if (parse_quote(ctx, packet, &quote) != PARSE_OK)
+		return VERDICT_DROP_MALFORMED;
+	if (quote.fragment == LATER_FRAGMENT ||
+	    !same_address(&quote.source, &packet->destination) ||
+	    (quote.protocol != PROTOCOL_TCP && quote.protocol != PROTOCOL_UDP))
+		return VERDICT_PASSED;
+	if (quote.payload + sizeof(ports) > packet->start + packet->length ||
+	    bpf_xdp_load_bytes(ctx, quote.payload, &ports, sizeof(ports)))
+		return VERDICT_DROP_MALFORMED;
+
+	decision->flow.client = quote.destination;
+	decision->flow.ports = ports >> 16 | ports << 16;
+	decision->flow.protocol = quote.protocol;
+	decision->icmp_error = true;
+	return classify_flow(decision);
+}
+
+INLINE enum verdict classify_icmp(struct xdp_md *ctx, const struct ip_packet *packet,
+                                  struct decision *decision)
+{
+	struct icmp icmp;
+
+	if (!load_payload(ctx, packet, &icmp, sizeof(icmp)))
+		return VERDICT_DROP_MALFORMED;
+	if (is_icmp_error(&icmp, packet->ipv6))
+		return classify_icmp_error(ctx, packet, decision);
+	if (icmp.type == (packet->ipv6 ? ICMPV6_ECHO_REQUEST : ICMP_ECHO_REQUEST))
+		return VERDICT_PING_ANSWERED;
+	return VERDICT_PASSED;
+}
+
+// Tells the daemon of a "too big" that quotes a tunnel packet. The daemon checks that the packet
+// was ours, and lowers the backend's MTU.
+OUTLINE int report_tunnel_mtu(struct xdp_md *ctx, const struct ip_packet *packet)
+{
+	struct ip_packet quote;
+	struct icmp icmp;
+
+	if (!packet || !load_payload(ctx, packet, &icmp, sizeof(icmp)))
+		return 0;
+	if (packet->ipv6 ? icmp.type != ICMPV6_TOO_BIG
+	                 : icmp.type != ICMP_UNREACHABLE || icmp.code != ICMP_FRAGMENTATION_NEEDED)
+		return 0;
+	if (parse_quote(ctx, packet, &quote) != PARSE_OK ||
+	    (quote.protocol != PROTOCOL_IPV4 && quote.protocol != PROTOCOL_IPV6))
+		return 0;
+
+	u32 mtu = swap32(icmp.rest);
+	struct mtu_report report = {quote.source, quote.destination,
+	                            packet->ipv6 ? mtu : mtu & 0xffff, packet->ipv6};
+	return bpf_ringbuf_output(&mtu_reports, &report, sizeof(report), 0);
+}
+
+INLINE enum verdict classify_for_vip(struct xdp_md *ctx, const struct ip_packet *packet,
+                                     struct decision *decision)
+{
+	if (packet->fragment == LATER_FRAGMENT)
+		return classify_later_fragment(packet, decision);
+
+	if (packet->protocol == PROTOCOL_TCP || packet->protocol == PROTOCOL_UDP)
+		decision->verdict = classify_transport(ctx, packet, decision);
+	else if (is_icmp(packet))
+		decision->verdict = classify_icmp(ctx, packet, decision);
+	else
+		decision->verdict = VERDICT_PASSED;
+	if (packet->fragment == FIRST_FRAGMENT)
+		remember_datagram(packet, decision);
+	return decision->verdict;
+}
+
+// Whatever is not addressed to a VIP is passed, however broken it is.
+OUTLINE int classify(struct xdp_md *ctx, struct ip_packet *packet, struct decision *decision)
+{
+	if (!packet || !decision || !parse_link(ctx, packet))
+		return VERDICT_PASSED;
+	int parsed = parse_ip(ctx, packet);
+	if (parsed == PARSE_UNREADABLE)
+		return VERDICT_PASSED;
+
+	decision->flow = (struct flow){packet->source, packet->destination, 0, packet->protocol,
+	                               packet->ipv6};
+	if (parsed == PARSE_OK && packet->fragment == WHOLE && is_icmp(packet))
+		report_tunnel_mtu(ctx, packet);
+	if (!is_vip(&packet->destination, packet->ipv6))
+		return VERDICT_PASSED;
+	if (parsed == PARSE_TOO_MANY_HEADERS)
+		return VERDICT_DROP_TOO_MANY_HEADERS;
+	if (parsed != PARSE_OK || packet->start + packet->length > bpf_xdp_get_buff_len(ctx))
+		return VERDICT_DROP_MALFORMED;
+	return classify_for_vip(ctx, packet, decision);
+}
+
+// Whether the packet can take the way to its member.
+INLINE enum verdict classify_exit(const struct ip_packet *packet, const struct member *member)
+{
+	if (member->exit == EXIT_NONE)
+		return VERDICT_DROP_NO_NEXT_HOP;
+	if (packet->length <= member->room)
+		return VERDICT_FORWARDED;
+	return packet->may_fragment ? VERDICT_FRAGMENTED : VERDICT_DROP_TOO_BIG;
+}

@@ -1,0 +1,225 @@
+// The connection table: which member each flow was given. Compiled into the XDP program and into
+// the daemon's native library, which reads and sweeps the same memory.
+//
+// A flow may live in either of two buckets of four entries. Both lie in one run of 64 buckets, so
+// the second seldom costs a second TLB miss.
+//
+// Any CPU may write any entry, with no lock. An entry is two words, and the first is stored XORed
+// with a secret function of the second. Halves from two different writes therefore decode to
+// random addresses, which match no packet: a race can lose an entry, but cannot misdirect a flow.
+#pragma once
+
+#include "wire.h"
+
+#define WAYS 4
+#define MEMBER_BITS 18
+#define STATE_SHIFT (32 + MEMBER_BITS)
+#define STAMP_SHIFT (STATE_SHIFT + 2)
+#define STAMP_MASK 0xfff // ticks of two seconds, so stamps repeat after 2 h 16 min
+
+struct flow {
+	struct address client;
+	struct address vip;
+	u32 ports; // the client's, then the VIP's, as on the wire
+	u8 protocol;
+	bool ipv6;
+};
+
+// The two confirmed states have bit 1 set. Unconfirmed entries are always evicted first, so that
+// a flood of one-packet flows only ever replaces its own kind.
+enum flow_state {
+	FLOW_FRESH, // one packet seen, or a reset
+	FLOW_CLOSING,
+	FLOW_ESTABLISHED,
+	FLOW_DATAGRAMS,
+};
+
+struct flow_entry {
+	u64 sealed; // see flow_seal()
+	u64 detail; // from bit 0: ports, member, state, stamp; zero in an empty entry
+};
+
+struct bucket {
+	struct flow_entry entries[WAYS];
+};
+
+struct bucket6 {
+	struct bucket bucket;
+	struct address addresses[WAYS][2];
+};
+
+// Random for each host, so that nobody can aim flows at one bucket.
+struct flow_secret {
+	u64 hash[10];
+	u64 seal;
+};
+
+// Idle ticks allowed, by whether the flow is UDP and by state.
+struct flow_timeouts {
+	u16 ticks[2][4];
+};
+
+INLINE u32 entry_member(u64 detail)
+{
+	return (detail >> 32) & ((1 << MEMBER_BITS) - 1);
+}
+
+INLINE u32 entry_state(u64 detail)
+{
+	return (detail >> STATE_SHIFT) & 3;
+}
+
+// One more than the ticks since the last packet: another CPU's clock may be a tick ahead of `now`.
+INLINE u32 entry_age(u64 detail, u32 now)
+{
+	return (now + 1 - (detail >> STAMP_SHIFT)) & STAMP_MASK;
+}
+
+INLINE bool entry_expired(u64 detail, const u16 timeouts[4], u32 now)
+{
+	return entry_age(detail, now) > timeouts[entry_state(detail)] + 1u;
+}
+
+INLINE u64 entry_detail(u32 ports, u32 member, u32 state, u32 now)
+{
+	return ports | (u64)member << 32 | (u64)state << STATE_SHIFT | (u64)now << STAMP_SHIFT;
+}
+
+INLINE u64 multiply_pair(u64 word, const u64 keys[2])
+{
+	return (word + keys[0]) * ((word >> 32) + keys[1]);
+}
+
+INLINE u64 ipv4_addresses(const struct flow *flow)
+{
+	return flow->client.words[0] | flow->vip.words[0] << 32;
+}
+
+// Pair-multiply-shift hashing, which is universal, and a mixing step to break up its regularity.
+INLINE u64 flow_hash(const struct flow *flow, const struct flow_secret *secret)
+{
+	u64 hash = multiply_pair(flow->ports | (u64)flow->protocol << 32, secret->hash);
+
+	if (flow->ipv6) {
+		hash += multiply_pair(flow->client.words[0], secret->hash + 2);
+		hash += multiply_pair(flow->client.words[1], secret->hash + 4);
+		hash += multiply_pair(flow->vip.words[0], secret->hash + 6);
+		hash += multiply_pair(flow->vip.words[1], secret->hash + 8);
+	} else {
+		hash += multiply_pair(ipv4_addresses(flow), secret->hash + 2);
+	}
+	return (hash ^ hash >> 32) * 0x9e3779b97f4a7c15ULL;
+}
+
+INLINE u32 first_bucket(u64 hash, u32 mask)
+{
+	return (hash >> 32) & mask;
+}
+
+INLINE u32 second_bucket(u64 hash, u32 mask)
+{
+	return first_bucket(hash, mask) ^ (((hash >> 26) & 63) | 1);
+}
+
+// State and stamp are left out, so that they can change by one store to `detail`.
+INLINE u64 flow_seal(u64 detail, u8 protocol, const struct flow_secret *secret)
+{
+	return (detail & ((1ULL << STATE_SHIFT) - 1)) * secret->seal ^ protocol;
+}
+
+// IPv6 addresses do not fit in an entry: it holds their hash, and they stand behind the bucket.
+INLINE u64 flow_sealed(const struct flow *flow, u64 hash, u64 detail,
+                       const struct flow_secret *secret)
+{
+	return (flow->ipv6 ? hash : ipv4_addresses(flow)) ^
+	       flow_seal(detail, flow->protocol, secret);
+}
+
+// Returns the flow's entry, and in `found` its detail as it was when it matched.
+INLINE struct flow_entry *bucket_find(struct bucket *bucket, const struct flow *flow, u64 hash,
+                                      const struct flow_secret *secret, u64 *found)
+{
+#pragma unroll
+	for (int way = 0; way < WAYS; way++) {
+		struct flow_entry *entry = &bucket->entries[way];
+		struct address *addresses = ((struct bucket6 *)bucket)->addresses[way];
+		u64 detail = READ_ONCE(entry->detail);
+
+		if ((u32)detail != flow->ports ||
+		    READ_ONCE(entry->sealed) != flow_sealed(flow, hash, detail, secret))
+			continue;
+		if (flow->ipv6 && !(same_address(&addresses[0], &flow->client) &&
+		                    same_address(&addresses[1], &flow->vip)))
+			continue;
+		*found = detail;
+		return entry;
+	}
+	return NULL;
+}
+
+INLINE void bucket_write(struct bucket *bucket, u32 way, const struct flow *flow, u64 hash,
+                         u64 detail, const struct flow_secret *secret)
+{
+	if (flow->ipv6) {
+		((struct bucket6 *)bucket)->addresses[way][0] = flow->client;
+		((struct bucket6 *)bucket)->addresses[way][1] = flow->vip;
+	}
+	WRITE_ONCE(bucket->entries[way].sealed, flow_sealed(flow, hash, detail, secret));
+	WRITE_ONCE(bucket->entries[way].detail, detail);
+}
+
+// A victim is a number: the higher, the less is lost by overwriting that entry.
+#define VICTIM_WAY (WAYS - 1)
+#define VICTIM_AGE_SHIFT 2
+#define VICTIM_UNCONFIRMED (1 << 14)
+#define VICTIM_FREE (1 << 15)
+
+// Picks the bucket's best victim and counts its free entries. Arithmetic stands in for branches,
+// which a flood would make unpredictable and which would multiply the verifier's work.
+INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32 now, u32 *free)
+{
+	s64 best = 0;
+
+	*free = 0;
+#pragma unroll
+	for (int way = 0; way < WAYS; way++) {
+		u64 detail = READ_ONCE(bucket->entries[way].detail);
+		u64 age = entry_age(detail, now);
+		u64 empty_or_expired = (entry_member(detail) - 1ULL) |
+		                       (timeouts[entry_state(detail)] + 1ULL - age);
+		OPAQUE(empty_or_expired);
+		s64 is_free = (s64)empty_or_expired >> 63;
+		s64 rank = (~detail >> (STATE_SHIFT + 1) & 1) * VICTIM_UNCONFIRMED |
+		           age << VICTIM_AGE_SHIFT | (is_free & (2 * VICTIM_FREE - WAYS));
+		s64 lead = (rank | (way ^ VICTIM_WAY)) - best;
+
+		OPAQUE(lead);
+		s64 behind = lead >> 63;
+		OPAQUE(behind);
+		best += lead & ~behind;
+		*free -= is_free;
+	}
+	return best ^ VICTIM_WAY;
+}
+
+// Stores a flow that is in neither bucket, and returns the victim that it replaced. The second
+// bucket is used only when the first is nearly full, since finding a flow there is slower.
+INLINE u32 flow_insert(struct bucket *first, struct bucket *second, const struct flow *flow,
+                       u64 hash, u64 detail, const struct flow_secret *secret,
+                       const u16 timeouts[4], u32 now)
+{
+	u32 free, other_free;
+	u32 victim = bucket_victim(first, timeouts, now, &free);
+
+	if (free < 2) {
+		u32 other = bucket_victim(second, timeouts, now, &other_free);
+
+		if (other_free > free || (other & ~VICTIM_WAY) > victim) {
+			victim = other;
+			first = second;
+		}
+	}
+	OPAQUE(victim);
+	bucket_write(first, victim & VICTIM_WAY, flow, hash, detail, secret);
+	return victim;
+}

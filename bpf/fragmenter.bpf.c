@@ -1,0 +1,141 @@
+// Splits an IPv4 packet that is too big for the tunnel and does not forbid it. The packet itself
+// is split, and each piece encapsulated, so that the backend opens them like any other and its IP
+// stack joins them (RFC 4459, 3.4). It runs on TC ingress; see handover.h.
+#include "encap.h"
+#include "handover.h"
+
+#define MAX_PACKET_BYTES 16384
+#define MAX_PIECES 40
+#define MAX_HEADERS_BYTES 64 // link and outer
+#define MAX_IPV4_HEADER_BYTES 60
+
+struct workspace {
+	u8 headers[MAX_HEADERS_BYTES];
+	u32 header[MAX_IPV4_HEADER_BYTES / sizeof(u32)];
+	u8 payload[2 * MAX_PACKET_BYTES - 256]; // twice the need, for the verifier's sake
+};
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	MAP_NUMBER(max_entries, 1);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct workspace);
+} workspace SEC(".maps");
+
+struct job {
+	u32 member;
+	u32 entropy;
+	u32 header_bytes;
+	u32 payload_bytes;
+	u32 sent;
+	u16 fragment; // of the packet as it came, which may itself be a fragment
+};
+
+INLINE struct workspace *own_workspace(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&workspace, &zero);
+}
+
+INLINE void write_piece_header(struct workspace *work, const struct job *job, u32 header_bytes,
+                               u32 bytes)
+{
+	struct ipv4 *ip = (struct ipv4 *)work->header;
+	u64 sum = 0;
+
+	ip->version_length = 0x40 | header_bytes / 4;
+	ip->length = swap16(header_bytes + bytes);
+	ip->fragment = swap16(swap16(job->fragment) + job->sent / 8);
+	if (job->sent + bytes < job->payload_bytes)
+		ip->fragment |= IPV4_MORE_FRAGMENTS;
+	ip->checksum = 0;
+	for (u32 i = 0; i < sizeof(work->header) / sizeof(u32) && i < header_bytes / 4; i++)
+		sum += work->header[i];
+	ip->checksum = checksum_of(sum);
+}
+
+// Options go in the first piece alone: the next stop is the destination, which reads no others.
+OUTLINE int send_piece(struct __sk_buff *skb, struct job *job)
+{
+	struct workspace *work = own_workspace();
+
+	if (!job || !work)
+		return false;
+	const struct member *member = member_at(job->member);
+	u64 header_bytes = job->sent ? IPV4_BYTES : job->header_bytes;
+	u64 bytes = smaller((member->room - header_bytes) & ~7, job->payload_bytes - job->sent);
+	u64 sent = job->sent;
+	u16 vlan = member->vlan;
+	bool ipv6 = member->ipv6;
+	u64 outer_bytes = link_header_bytes(vlan) + ip_header_bytes(ipv6);
+	struct inner inner = {job->entropy, header_bytes + bytes,
+	                      ((struct ipv4 *)work->header)->traffic_class, false};
+
+	write_piece_header(work, job, header_bytes, bytes);
+	write_headers(work->headers, member, vlan, ipv6, &inner);
+	job->sent += bytes;
+
+	OPAQUE(bytes);
+	OPAQUE(header_bytes);
+	if (bytes < 1 || bytes > MAX_PACKET_BYTES - 256 || header_bytes < IPV4_BYTES ||
+	    header_bytes > MAX_IPV4_HEADER_BYTES)
+		return false;
+	return !bpf_skb_change_tail(skb, outer_bytes + inner.length, 0) &&
+	       !bpf_skb_store_bytes(skb, 0, work->headers, outer_bytes, 0) &&
+	       !bpf_skb_store_bytes(skb, outer_bytes, work->header, header_bytes, 0) &&
+	       !bpf_skb_store_bytes(skb, outer_bytes + header_bytes,
+	                            work->payload + bounded(sent, MAX_PACKET_BYTES), bytes, 0) &&
+	       !bpf_clone_redirect(skb, member->ifindex ?: state.settings.ifindex, 0);
+}
+
+INLINE bool load_job(struct __sk_buff *skb, struct job *job)
+{
+	struct workspace *work = own_workspace();
+	const u32 start = sizeof(struct handover);
+
+	if (!work || bpf_skb_load_bytes(skb, start, work->header, sizeof(work->header)))
+		return false;
+	struct ipv4 *ip = (struct ipv4 *)work->header;
+	job->header_bytes = (ip->version_length & 0xf) * 4;
+	job->payload_bytes = swap16(ip->length) - job->header_bytes;
+	job->fragment = ip->fragment;
+
+	u64 bytes = job->payload_bytes;
+	OPAQUE(bytes);
+	return bytes >= 1 && bytes <= MAX_PACKET_BYTES &&
+	       !bpf_skb_load_bytes(skb, start + job->header_bytes, work->payload, bytes);
+}
+
+INLINE bool split(struct __sk_buff *skb, struct job *job)
+{
+	// A tag that the NIC took off on the way in would be put back on the way out.
+	if (!load_job(skb, job) || (skb->vlan_present && bpf_skb_vlan_pop(skb)))
+		return false;
+	for (int piece = 0; piece < MAX_PIECES; piece++) {
+		if (!send_piece(skb, job))
+			return false;
+		if (job->sent == job->payload_bytes)
+			return true;
+	}
+	return false;
+}
+
+SEC("tc")
+int lbctl_fragment(struct __sk_buff *skb)
+{
+	struct handover header;
+
+	if (skb->protocol != ETHERTYPE_HANDOVER ||
+	    bpf_skb_load_bytes(skb, 0, &header, sizeof(header)) ||
+	    header.cookie != state.settings.handover_cookie)
+		return TC_CONTINUE;
+
+	struct job job = {.member = header.member, .entropy = header.entropy};
+	if (split(skb, &job))
+		return TC_CONSUMED;
+	struct counters *count = own_counters();
+	if (count)
+		count->events[EVENT_FRAGMENTING_FAILED]++;
+	return TC_DROP;
+}

@@ -1,0 +1,46 @@
+// Finds the service behind an address, in an open-addressed index that the daemon builds.
+#pragma once
+
+#include "state.h"
+
+INLINE u32 frontend_selector(bool ipv6, u8 protocol, u16 port)
+{
+	return port | protocol << 16 | (ipv6 ? 6 : 4) << 24;
+}
+
+// Returns the service's ID, or zero. The daemon fills a spare index and then switches to it.
+INLINE u32 find_frontend(const struct address *vip, bool ipv6, u32 selector)
+{
+	const u64 odd = 0x9e3779b97f4a7c15ULL;
+	u64 index = READ_ONCE(state.settings.frontend_index);
+	u64 key = (ipv6 ? swap32(vip->words[1] >> 32) + vip->words[1] * odd : 0) + vip->words[0];
+	u64 hash = (key ^ key >> 32 ^ (u64)selector << 32) * odd;
+
+	hash = (hash ^ hash >> 32) * odd;
+	u32 home = index + ((hash & index) >> 32);
+
+#pragma nounroll
+	for (u32 probe = 0; probe < FRONTEND_PROBES; probe++) {
+		const struct frontend *slot =
+		        &state.frontends[bounded(home + probe, FRONTEND_SLOTS)];
+
+		if (likely(slot->selector == selector && slot->vip.words[0] == vip->words[0] &&
+		           (!ipv6 || slot->vip.words[1] == vip->words[1])))
+			return slot->service;
+		if (!slot->selector)
+			break;
+	}
+	return 0;
+}
+
+INLINE u32 find_service(const struct flow *flow)
+{
+	u32 selector = frontend_selector(flow->ipv6, flow->protocol, flow->ports >> 16);
+
+	return find_frontend(&flow->vip, flow->ipv6, selector);
+}
+
+INLINE bool is_vip(const struct address *address, bool ipv6)
+{
+	return find_frontend(address, ipv6, frontend_selector(ipv6, 0, 0));
+}

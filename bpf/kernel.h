@@ -1,0 +1,52 @@
+// The kernel helpers that the programs call, and libbpf's notation for maps.
+#pragma once
+
+#include "base.h"
+#include <linux/bpf.h>
+
+#define SEC(name) __attribute__((section(name), used))
+#define MAP_NUMBER(name, value) int (*name)[value]
+#define MAP_TYPE(name, type) typeof(type) *name
+
+#define TC_CONTINUE (-1) // on to the next filter, so that other programs on the hook still run
+#define TC_DROP 2
+#define TC_CONSUMED 4
+
+#define HELPER(result, name, ...)                                                                  \
+	static __attribute__((unused)) result (*const bpf_##name)(__VA_ARGS__) =                   \
+	        (void *)BPF_FUNC_##name
+
+HELPER(void *, map_lookup_elem, void *map, const void *key);
+HELPER(long, map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(u32, get_smp_processor_id, void);
+HELPER(u32, get_prandom_u32, void);
+HELPER(u64, jiffies64, void);
+HELPER(u64, ktime_get_ns, void);
+HELPER(long, redirect, u32 ifindex, u64 flags);
+HELPER(long, clone_redirect, struct __sk_buff *skb, u32 ifindex, u64 flags);
+HELPER(long, ringbuf_output, void *ring, void *data, u64 size, u64 flags);
+HELPER(long, xdp_adjust_head, struct xdp_md *ctx, int delta);
+HELPER(long, xdp_adjust_tail, struct xdp_md *ctx, int delta);
+HELPER(u64, xdp_get_buff_len, struct xdp_md *ctx);
+HELPER(long, xdp_load_bytes, struct xdp_md *ctx, u32 offset, void *to, u32 length);
+HELPER(long, xdp_store_bytes, struct xdp_md *ctx, u32 offset, const void *from, u32 length);
+HELPER(long, skb_load_bytes, const struct __sk_buff *skb, u32 offset, void *to, u32 length);
+HELPER(long, skb_store_bytes, struct __sk_buff *skb, u32 offset, const void *from, u32 length,
+       u64 flags);
+HELPER(long, skb_change_tail, struct __sk_buff *skb, u32 length, u64 flags);
+HELPER(long, skb_adjust_room, struct __sk_buff *skb, int delta, u32 mode, u64 flags);
+HELPER(long, skb_vlan_push, struct __sk_buff *skb, u16 ethertype, u16 tag);
+HELPER(long, skb_vlan_pop, struct __sk_buff *skb);
+HELPER(long, l4_csum_replace, struct __sk_buff *skb, u32 offset, u64 from, u64 to, u64 flags);
+
+INLINE void *frame_start(const struct xdp_md *ctx)
+{
+	return (void *)(long)ctx->data;
+}
+
+INLINE void *frame_end(const struct xdp_md *ctx)
+{
+	return (void *)(long)ctx->data_end;
+}
+
+char LICENSE[] SEC("license") = "Dual MIT/GPL";

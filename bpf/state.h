@@ -1,0 +1,44 @@
+// The state and counters that all of the balancer's programs share. The daemon creates the maps.
+#pragma once
+
+#include "kernel.h"
+#include "layout.h"
+
+// A global, not a map to look up, so that each access compiles to a plain load.
+struct state state;
+
+// Indexed by CPU. Unlike a per-CPU map, an array can be mapped into the daemon's memory.
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct counters);
+} counters SEC(".maps");
+
+INLINE struct counters *own_counters(void)
+{
+	u32 cpu = bpf_get_smp_processor_id();
+
+	return bpf_map_lookup_elem(&counters, &cpu);
+}
+
+INLINE u64 bounded(u64 index, u64 power_of_two)
+{
+	OPAQUE(index);
+	return index & (power_of_two - 1);
+}
+
+INLINE const struct member *member_at(u32 id)
+{
+	return &state.members[bounded(id, MEMBER_IDS)];
+}
+
+// Ticks, with 32 bits of fraction. The verifier turns this helper into a single load.
+INLINE u64 clock_fine(void)
+{
+	return bpf_jiffies64() * state.settings.clock_scale;
+}
+
+INLINE u32 clock_now(void)
+{
+	return (clock_fine() >> 32) & STAMP_MASK;
+}

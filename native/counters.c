@@ -1,0 +1,10 @@
+// Adds up per-CPU counters, of which there can be millions.
+#include "../bpf/base.h"
+
+// `totals` starts as zeros. Each CPU's counters lie `stride` words after the last one's.
+void counters_sum(const volatile u64 *first, u64 stride, u32 cpus, u32 words, u64 *totals)
+{
+	for (u32 cpu = 0; cpu < cpus; cpu++)
+		for (u32 word = 0; word < words; word++)
+			totals[word] += first[cpu * stride + word];
+}
