@@ -1,0 +1,143 @@
+"""A service's `check` table."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, PlainValidator, model_validator
+
+from lbctl.config.values import (
+    AbsolutePath,
+    Flag,
+    OneOrMany,
+    Port,
+    Section,
+    choice,
+    duration,
+    integer,
+    matching,
+)
+
+DNS_TYPES = ("a", "aaaa", "ns", "soa", "txt", "mx", "srv", "ptr", "cname")
+
+Text = Annotated[str, matching(r"(?s).{0,1024}", "write text of at most 1024 characters")]
+HostName = Annotated[
+    str, matching(r"[A-Za-z0-9_.:\[\]-]{1,260}", 'write a host name, such as "www.example.com"')
+]
+
+
+def _statuses(value: object) -> tuple[int, int]:
+    text = str(value).strip().lower()
+    if re.fullmatch(r"[1-5]xx", text):
+        return int(text[0]) * 100, int(text[0]) * 100 + 99
+    found = re.fullmatch(r"([1-5]\d\d)(?:\s*-\s*([1-5]\d\d))?", text)
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise ValueError('write a status such as 200, a range such as "200-299", or "2xx"')
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _hexadecimal(value: object) -> bytes:
+    if not isinstance(value, str) or not re.fullmatch(r"(\s*[0-9a-fA-F]{2}){0,1024}\s*", value):
+        raise ValueError('write up to 1024 pairs of hexadecimal digits, such as "1b 00 ff"')
+    return bytes.fromhex(value)
+
+
+def _not_empty(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not items:
+        raise ValueError("list at least one")
+    return items
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = value if isinstance(value, list) else []
+    if not words or not all(isinstance(word, str) and "\0" not in word for word in words):
+        raise ValueError('list the program and its arguments, such as ["/usr/bin/check", "-q"]')
+    return tuple(words)
+
+
+class Check(Section):
+    type: str
+    port: Port | None = None
+    via: Annotated[Literal["tunnel", "address"], choice("tunnel", "address")] = "tunnel"
+    interval: Annotated[float, duration("10ms", "1h")] = 2.0
+    timeout: Annotated[float, duration("1ms", "5m")] = 1.0
+    rise: Annotated[int, integer(1, 1000)] = 2
+    fall: Annotated[int, integer(1, 1000)] = 3
+
+
+class TcpCheck(Check):
+    pass
+
+
+class TlsOptions(Check):
+    sni: HostName | None = None
+    verify: Flag = True
+    ca_file: AbsolutePath | None = None
+
+
+class HttpCheck(Check):
+    path: Annotated[
+        str, matching(r"/[!-~]{0,2047}", 'write a path such as "/healthz", percent-encoded')
+    ] = "/"
+    host: HostName | None = None
+    status: Annotated[
+        OneOrMany[Annotated[tuple[int, int], PlainValidator(_statuses)]], AfterValidator(_not_empty)
+    ] = ((200, 299),)
+    body: Text = ""
+
+
+class HttpsCheck(HttpCheck, TlsOptions):
+    pass
+
+
+class UdpCheck(Check):
+    send: Text = ""
+    expect: Text = ""
+    send_hex: Annotated[bytes, PlainValidator(_hexadecimal)] = b""
+    expect_hex: Annotated[bytes, PlainValidator(_hexadecimal)] = b""
+
+    @model_validator(mode="after")
+    def _one_spelling(self) -> Self:
+        if (self.send and self.send_hex) or (self.expect and self.expect_hex):
+            raise ValueError("give send and expect as text or as hexadecimal, not as both")
+        return self
+
+
+class DnsCheck(Check):
+    name: Annotated[
+        str,
+        matching(
+            r"\.|(?=.{1,253}$)([A-Za-z0-9_-]{1,63}\.)*[A-Za-z0-9_-]{1,63}\.?",
+            'write a domain name, such as "example.com"',
+        ),
+    ] = "."
+    record: Annotated[str, choice(*DNS_TYPES)] = "a"
+    expect: Text = ""
+    tcp: Flag | None = None  # the service's protocol unless set
+
+
+class GrpcCheck(TlsOptions):
+    service: Text = ""
+    tls: Flag = False
+
+
+class CommandCheck(Check):
+    command: Annotated[tuple[str, ...], PlainValidator(_command)]
+    via: Annotated[Literal["address"], choice("address")] = "address"
+
+
+KINDS: dict[str, type[Check]] = {
+    "tcp": TcpCheck,
+    "http": HttpCheck,
+    "https": HttpsCheck,
+    "udp": UdpCheck,
+    "dns": DnsCheck,
+    "grpc": GrpcCheck,
+    "command": CommandCheck,
+}
+
+
+def parse_check(value: object) -> Check:
+    kind = str(value.get("type", "")).strip().lower() if isinstance(value, dict) else ""
+    if not isinstance(value, dict) or kind not in KINDS:
+        raise ValueError(f'write a table such as {{ type = "tcp" }}; types are {", ".join(KINDS)}')
+    return KINDS[kind].model_validate({**value, "type": kind})

@@ -1,0 +1,119 @@
+"""The whole configuration, and the rules that span its tables."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from lbctl.addresses import Address, format_endpoint
+from lbctl.config import text
+from lbctl.config.bgp import Bgp
+from lbctl.config.node import Flows, Metrics, Node
+from lbctl.config.problems import ConfigError, KeyPath, describe, problem, unknown_key
+from lbctl.config.service import MAX_FRONTENDS, Service
+from lbctl.config.values import Section
+from lbctl.decide.plan import Frontend
+
+VERSION = 1
+MAX_SERVICES = 4096
+MAX_MEMBERS = 131_000
+SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
+TOP_KEYS = ("version", "node", "flows", "metrics", "service", "bgp")
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Config:
+    node: Node
+    flows: Flows
+    metrics: Metrics
+    services: Mapping[str, Service]
+    bgp: Bgp | None
+
+    @cached_property
+    def backend_addresses(self) -> frozenset[Address]:
+        return frozenset().union(*(service.addresses for service in self.services.values()))
+
+    @cached_property
+    def vips(self) -> frozenset[Address]:
+        return frozenset(vip for service in self.services.values() for vip in service.vip)
+
+
+def load(path: str | Path) -> Config:
+    return parse(text.decode(text.read_bytes(path), path), str(path))
+
+
+def parse(content: str, source: str) -> Config:
+    return validate(text.parse_toml(content, source), source)
+
+
+def validate(data: Mapping[str, Any], source: str) -> Config:
+    """Raises ConfigError with every problem. A service that is a Service already is kept."""
+    problems = [unknown_key([key], data[key], TOP_KEYS) for key in data if key not in TOP_KEYS]
+    if str(data.get("version", VERSION)) != str(VERSION):
+        remedy = f"this release reads version {VERSION}; upgrade lbctl"
+        raise ConfigError(source, [problem(["version"], data["version"], remedy)])
+    node = _section(Node, data.get("node", {}), ["node"], problems)
+    flows = _section(Flows, data.get("flows", {}), ["flows"], problems)
+    metrics = _section(Metrics, data.get("metrics", {}), ["metrics"], problems)
+    bgp = _section(Bgp, data["bgp"], ["bgp"], problems) if "bgp" in data else None
+    services = _services(data.get("service", {}), problems)
+    problems.extend(_conflicts(services))
+    if problems or not (node and flows and metrics):
+        raise ConfigError(source, problems)
+    return Config(node, flows, metrics, services, bgp)
+
+
+def _section(kind: type[S], data: object, path: KeyPath, problems: list[str]) -> S | None:
+    if isinstance(data, kind):
+        return data
+    try:
+        return kind.model_validate(data)
+    except ValidationError as error:
+        problems.extend(describe(error, path, data))
+        return None
+
+
+def _services(tables: object, problems: list[str]) -> dict[str, Service]:
+    if not isinstance(tables, dict):
+        problems.append(problem(["service"], tables, "write each service as [service.NAME]"))
+        return {}
+    if len(tables) > MAX_SERVICES:
+        problems.append(f"service: there are {len(tables)}, and the limit is {MAX_SERVICES}")
+        return {}
+    services = {}
+    for name, table in tables.items():
+        if not re.fullmatch(SERVICE_NAME, name):
+            remedy = 'name it with up to 63 letters, digits, "_", "." and "-"'
+            problems.append(problem(["service", name], {}, remedy))
+        if service := _section(Service, table, ["service", name], problems):
+            services[name] = service
+    return services
+
+
+def _conflicts(services: Mapping[str, Service]) -> Iterator[str]:
+    if (members := sum(len(service.backends) for service in services.values())) > MAX_MEMBERS:
+        yield f"service: {members} backends are listed in all, and the limit is {MAX_MEMBERS}"
+    pairs = sum(len(service.vip) * len(service.port) for service in services.values())
+    if pairs > MAX_FRONTENDS:
+        yield f"service: there are {pairs} pairs of VIP and port, and the limit is {MAX_FRONTENDS}"
+        return
+    vips = {vip for service in services.values() for vip in service.vip}
+    owners: dict[Frontend, str] = {}
+    for name, service in services.items():
+        for frontend in service.frontends:
+            if (owner := owners.setdefault(frontend, name)) != name:
+                endpoint = format_endpoint(frontend.vip, frontend.port)
+                remedy = (
+                    f"{frontend.protocol} {endpoint} belongs to service {owner} too; "
+                    "give it to one of them"
+                )
+                yield problem(["service", name, "vip"], str(frontend.vip), remedy)
+        for address in service.addresses & vips:
+            remedy = "this is a VIP; give the backend's own address"
+            yield problem(["service", name, "backends"], str(address), remedy)

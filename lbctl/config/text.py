@@ -1,0 +1,51 @@
+"""Reads files as people save them. Light enough for a command that only wants one key."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from lbctl.errors import LbctlError
+
+MAX_FILE_BYTES = 32 << 20
+
+
+def read_bytes(path: str | Path) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise LbctlError(f"{path}: no such file; create it, or name another") from None
+    except OSError as error:
+        raise LbctlError(f"{path}: cannot be read: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise LbctlError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    return content
+
+
+def encoding_of(content: bytes) -> str:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
+
+
+def decode(content: bytes, source: str | Path) -> str:
+    """The text, with "\\n" line ends."""
+    try:
+        text = content.decode(encoding_of(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise LbctlError(f"{source}: line {line} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_toml(text: str, source: str | Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        hint = ""
+        if any(character in text for character in "\u201c\u201d\u00a0"):
+            hint = "; the file has curly quotes or no-break spaces, which must be plain ones"
+        raise LbctlError(f"{source}: not valid TOML: {error}{hint}") from None
+    except RecursionError:
+        raise LbctlError(f"{source}: not valid TOML: it is nested too deeply") from None

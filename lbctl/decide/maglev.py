@@ -1,0 +1,88 @@
+"""The flow hash and the Maglev table. Both are formats; docs/hashing.md defines them."""
+
+import ctypes
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from math import isqrt
+
+from xxhash import xxh64_intdigest
+
+from lbctl import native
+from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow, canonical_order
+
+DEFAULT_SIZE = 65537
+MAX_SIZE = 1_048_573
+MAX_BACKENDS = 4096
+
+
+@dataclass(frozen=True)
+class Table:
+    backends: tuple[Address, ...]
+    slots: "array[int]"  # indices into `backends`
+
+
+def flow_hash(flow: Flow, seed: int) -> int:
+    ports = flow.client_port.to_bytes(2) + flow.port.to_bytes(2)
+    protocol = PROTOCOL_NUMBERS[flow.protocol].to_bytes()
+    return xxh64_intdigest(flow.client.packed + flow.vip.packed + ports + protocol, seed)
+
+
+def slot_of(flow: Flow, seed: int, size: int) -> int:
+    return (flow_hash(flow, seed) >> 32) * size >> 32
+
+
+@lru_cache(maxsize=16)
+def check_size(size: int) -> int:
+    """Only in a table of prime size does every preference list visit every slot."""
+    if not 2 <= size <= MAX_SIZE:
+        raise ValueError(f"use a prime from 2 to {MAX_SIZE}")
+    prime = size
+    while any(prime % divisor == 0 for divisor in range(2, isqrt(prime) + 1)):
+        prime += 1
+    if prime != size:
+        raise ValueError(f"a table's size must be prime; the next one is {prime}")
+    return size
+
+
+def quotas(weights: Sequence[int], size: int) -> list[int]:
+    """Shares out `size` slots by largest remainder; of equal remainders, the first wins."""
+    total = sum(weights)
+    shares = [weight * size // total for weight in weights]
+    by_remainder = sorted(range(len(weights)), key=lambda index: -(weights[index] * size % total))
+    for index in by_remainder[: size - sum(shares)]:
+        shares[index] += 1
+    return shares
+
+
+def preference(address: Address, seed: int, size: int) -> tuple[int, int]:
+    """The offset and skip of a backend's preference list."""
+    packed = address.packed
+    offset = xxh64_intdigest(b"\0" + packed, seed) % size
+    return offset, xxh64_intdigest(b"\1" + packed, seed) % (size - 1) + 1
+
+
+def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: int) -> "array[int]":
+    turns = array("I")
+    for index, quota in enumerate(quotas(weights, check_size(size))):
+        if quota:
+            turns.extend((*preferences[index], quota, index))
+    slots = array("H", bytes(2 * size))
+    native.library().maglev_fill(
+        ctypes.c_void_p(slots.buffer_info()[0]),
+        ctypes.create_string_buffer(size),
+        size,
+        ctypes.c_void_p(turns.buffer_info()[0]),
+        len(turns) // 4,
+    )
+    return slots
+
+
+def build(weights: Mapping[Address, int], seed: int, size: int) -> Table | None:
+    """None if no backend has any weight."""
+    backends = sorted((key for key, weight in weights.items() if weight), key=canonical_order)
+    if not backends:
+        return None
+    preferences = [preference(address, seed, size) for address in backends]
+    return Table(tuple(backends), fill(preferences, [weights[key] for key in backends], size))

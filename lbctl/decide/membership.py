@@ -1,0 +1,111 @@
+"""Which backends of a service take new flows, and which keep the flows they have."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lbctl.addresses import Address
+from lbctl.config.service import Backend, Service
+from lbctl.decide.plan import MemberPlan, ServicePlan
+
+SLOW_START_STEPS = 10
+LONG_AGO = 0.0
+
+Health = Literal["unknown", "up", "down"]
+Condition = Literal["healthy", "starting", "failing", "empty"]
+Role = Literal["serving", "warming", "standby", "draining", "out"]
+
+# The backends that last took new flows by right, each with the time at which it began to.
+GoodSet = Mapping[Address, float]
+
+
+@dataclass(frozen=True)
+class Membership:
+    plan: ServicePlan
+    condition: Condition
+    reason: str
+    roles: tuple[Role, ...]  # in the order of the service's backends
+    good: GoodSet
+    review_at: float | None  # when time alone will change the plan
+
+
+@dataclass(frozen=True)
+class _Selection:
+    serving: list[Address]
+    condition: Condition
+    reason: str
+
+
+def decide(
+    service: Service, health: Mapping[Address, Health], good: GoodSet, hash_seed: int, now: float
+) -> Membership:
+    """A backend that `health` leaves out is up. `good` is from the last decision, if any."""
+    selection = _select(service, health, good)
+    if selection.condition == "healthy":
+        # With nothing serving beside it, a backend has nothing to fade in against.
+        joined = now if any(address in good for address in selection.serving) else LONG_AGO
+        good = {address: good.get(address, joined) for address in selection.serving}
+    steps = {
+        address: _step(good.get(address, LONG_AGO), service.slow_start, now)
+        for address in selection.serving
+    }
+    moves = service.protocol == "udp" or service.on_failure == "move"
+    members, roles = [], []
+    for backend in service.backends:
+        step = steps.get(backend.address, 0)
+        evicted = not step and health.get(backend.address) == "down"
+        members.append(MemberPlan(backend.address, backend.weight * step, not (moves and evicted)))
+        roles.append(_role(backend, step, health))
+    plan = ServicePlan(
+        service.protocol, service.frontends, tuple(members), hash_seed, service.table_size
+    )
+    next_steps = [
+        good[address] + step * service.slow_start / (SLOW_START_STEPS - 1)
+        for address, step in steps.items()
+        if step < SLOW_START_STEPS
+    ]
+    review_at = min(next_steps, default=None)
+    return Membership(plan, selection.condition, selection.reason, tuple(roles), good, review_at)
+
+
+def _select(service: Service, health: Mapping[Address, Health], good: GoodSet) -> _Selection:
+    willing = [backend for backend in service.backends if backend.weight and not backend.drain]
+    if not willing:
+        return _Selection([], "empty", "no backend takes new flows")
+    primaries = [backend.address for backend in willing if not backend.backup]
+    backups = [backend.address for backend in willing if backend.backup]
+    first_choice = primaries or backups
+
+    # Serving from the first backend to pass would send it everything, and would disagree with
+    # the other balancers, so a new service waits for every verdict.
+    if not good and any(health.get(address) == "unknown" for address in first_choice):
+        hopeful = [address for address in first_choice if health.get(address) != "down"]
+        return _Selection(hopeful, "starting", "waiting for the first checks")
+
+    tier, passing = first_choice, [a for a in first_choice if health.get(a, "up") == "up"]
+    if not passing and (spares := [a for a in backups if health.get(a, "up") == "up"]):
+        tier, passing = backups, spares
+    tally = f"{len(passing)} of {len(tier)} {'backups' if tier is backups else 'backends'} pass"
+    if passing and len(passing) >= min(service.min_healthy, len(tier)):
+        return _Selection(passing, "healthy", tally)
+    if not service.min_healthy:
+        return _Selection([], "failing", tally)
+
+    kept = [backend.address for backend in willing if backend.address in good]
+    untried = [address for address in first_choice if health.get(address) == "unknown"]
+    serving = list(dict.fromkeys(kept + passing)) or untried or first_choice
+    return _Selection(serving, "failing", f"{tally}; fail static: forwarding to the last good set")
+
+
+def _step(since: float, slow_start: float, now: float) -> int:
+    if not slow_start or since == LONG_AGO or not 0 <= now - since < slow_start:
+        return SLOW_START_STEPS
+    return 1 + int((now - since) / slow_start * (SLOW_START_STEPS - 1))
+
+
+def _role(backend: Backend, step: int, health: Mapping[Address, Health]) -> Role:
+    if step:
+        return "serving" if step == SLOW_START_STEPS else "warming"
+    if backend.drain or not backend.weight:
+        return "draining"
+    return "standby" if backend.backup and health.get(backend.address, "up") == "up" else "out"
