@@ -1,0 +1,135 @@
+"""One interface's data path as a whole: its maps, its programs and their upkeep."""
+
+import ctypes as c
+import math
+import time
+from array import array
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from lbctl.addresses import Address
+from lbctl.config.schema import Config
+from lbctl.datapath import flows, layout
+from lbctl.datapath.flows import FlowTable
+from lbctl.datapath.hop import Hop
+from lbctl.datapath.maps import Maps
+from lbctl.datapath.members import OutOfIds
+from lbctl.datapath.programs import Programs, hook
+from lbctl.datapath.writer import Writer
+from lbctl.decide.plan import ServicePlan
+from lbctl.kernel.netlink import Link
+
+_CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
+
+
+class Census(NamedTuple):
+    entries: Mapping[int, int]  # by family
+    open_flows: "array[int]"  # by member ID
+
+
+class DataPath:
+    """Not thread-safe: one thread makes all changes."""
+
+    def __init__(self, directory: Path, config: Config) -> None:
+        self.maps = Maps(directory)
+        self.writer = Writer(self.maps)
+        self.native_refusal: str | None = None
+        self._pinned = {version: FlowTable.pinned(self.maps, version) for version in (4, 6)}
+        self.programs = Programs(self.maps, self._flow_tables(config))
+
+    def configure(
+        self,
+        config: Config,
+        plans: Mapping[str, ServicePlan],
+        hops: Mapping[Address, Hop],
+        interface: Link | None,
+    ) -> None:
+        """Makes a configuration live. Without an interface, the programs are only loaded."""
+        tables = self._flow_tables(config)
+        programs = self.programs if tables == self.programs.flows else Programs(self.maps, tables)
+        if not self.maps.state.settings.clock_scale:
+            self._write_settings(config, interface)
+        # Tables change size before services change, while a flow that the copy misses would
+        # still be sent to the same backend. A first attach comes last, so no packet is early.
+        running = interface is not None and hook(interface, self.maps.directory).mode() is not None
+        if running:
+            self._install(programs, config, interface)
+        self.apply(plans, hops)
+        self._write_settings(config, interface)
+        if not running:
+            self._install(programs, config, interface)
+
+    def apply(self, plans: Mapping[str, ServicePlan], hops: Mapping[Address, Hop]) -> None:
+        try:
+            self.writer.apply(plans, hops)
+        except OutOfIds:  # there are IDs for two whole configurations, and no more are in use
+            self.sweep()
+            self.writer.apply(plans, hops)
+
+    def sweep(self) -> Census:
+        """Counts the flows, and takes back expired entries and the IDs of removed backends."""
+        if unlisted := self.writer.members.unlisted():
+            self.maps.wait_for_packets()
+        census = self.census()
+        self.writer.members.release(unlisted, set(self.writer.index.services.values()))
+        return census
+
+    def census(self) -> Census:
+        """The part of a sweep that any thread may do."""
+        programs, open_flows = self.programs, array("I", bytes(4 * layout.MEMBER_IDS))
+        entries = {
+            v: table.sweep(programs.clock, open_flows) for v, table in programs.flows.items()
+        }
+        return Census(entries, open_flows)
+
+    def _flow_tables(self, config: Config) -> dict[int, FlowTable]:
+        """A family's table takes its memory when the family gets its first VIP."""
+        capacities = {4: config.flows.capacity, 6: config.flows.ipv6_capacity}
+        tables = {}
+        for version, pinned in self._pinned.items():
+            in_use = any(vip.version == version for vip in config.vips)
+            buckets = flows.buckets_for(capacities[version] or config.flows.capacity)
+            if not in_use and (not pinned or pinned.buckets == flows.MIN_BUCKETS):
+                buckets = flows.MIN_BUCKETS
+            loaded = self.programs.flows[version] if hasattr(self, "programs") else None
+            fitting = (table for table in (pinned, loaded) if table and table.buckets == buckets)
+            tables[version] = next(fitting, None) or FlowTable.create(self.maps, version, buckets)
+        return tables
+
+    def _install(self, programs: Programs, config: Config, interface: Link | None) -> None:
+        """Swaps the programs in. A table of a new size is filled before, and topped up after."""
+        moves = [
+            (self._pinned[version], table)
+            for version, table in programs.flows.items()
+            if table is not self._pinned[version]
+        ]
+        for old, new in moves:
+            if old:
+                old.copy_to(new, programs.clock)
+        if interface:
+            refusal = programs.attach(interface, config.node.xdp_mode)
+            self.native_refusal = refusal or self.native_refusal
+        self.programs = programs
+        for old, new in moves:
+            new.pin()
+            self._pinned[new.version] = new
+            if old:
+                self.maps.wait_for_packets()
+                old.copy_to(new, programs.clock)
+
+    def _write_settings(self, config: Config, interface: Link | None) -> None:
+        settings, limits = self.maps.state.settings, config.flows
+        jiffy = time.clock_getres(_CLOCK_MONOTONIC_COARSE)
+        settings.clock_scale = round(jiffy / layout.TICK_SECONDS * 2**32)
+        settings.icmp_budget = math.ceil(config.node.icmp_rate / layout.ICMP_WINDOWS_A_SECOND)
+        settings.ifindex = interface.index if interface else 0
+        transient, tcp, udp = (
+            math.ceil(seconds / layout.TICK_SECONDS)
+            for seconds in (limits.tcp_transient_timeout, limits.tcp_timeout, limits.udp_timeout)
+        )
+        settings.timeouts[0][:] = transient, transient, tcp, udp
+        settings.timeouts[1][:] = udp, transient, tcp, udp
+        masks = {prefix.version: prefix.hostmask.packed for prefix in config.node.outer_source}
+        for index, version in enumerate((4, 6)):
+            c.memmove(settings.source_mask[index], masks.get(version, b"").ljust(16, b"\0"), 16)

@@ -1,0 +1,58 @@
+"""Reads the per-CPU counters."""
+
+import ctypes as c
+from array import array
+
+from lbctl import native
+from lbctl.datapath import layout
+from lbctl.datapath.maps import Maps
+
+_STRIDE = c.sizeof(layout.Counters)
+
+
+class Counters:
+    def __init__(self, maps: Maps) -> None:
+        self._maps = maps
+        self._cpus = (layout.Counters * maps.counters.shape.entries).from_buffer(
+            maps.counters.memory
+        )
+
+    def verdicts(self) -> dict[str, int]:
+        totals = self._sum(layout.Counters.verdicts.offset, layout.VERDICT_SLOTS)
+        return {verdict.name.lower(): totals[verdict] for verdict in layout.Verdict}
+
+    def events(self) -> dict[str, int]:
+        totals = self._sum(layout.Counters.events.offset, layout.EVENT_SLOTS)
+        return {event.name.lower(): totals[event] for event in layout.Event}
+
+    def services(self) -> "array[int]":
+        """New flows at twice a service's ID, and drops next."""
+        return self._sum(layout.Counters.services.offset, 2 * layout.SERVICE_IDS)
+
+    def members(self, below: int) -> "array[int]":
+        """Packets at twice a member's ID, and bytes next."""
+        return self._sum(layout.Counters.members.offset, 2 * below)
+
+    def retire(self, member: int, service: int) -> None:
+        """Moves an idle member's traffic to its service, whose total must never fall."""
+        retired = self._maps.state.services[service].retired
+        for cpu in self._cpus:
+            retired.packets += cpu.members[member].packets
+            retired.bytes += cpu.members[member].bytes
+            cpu.members[member] = layout.Traffic()
+
+    def reset_service(self, service: int) -> None:
+        self._maps.state.services[service].retired = layout.Traffic()
+        for cpu in self._cpus:
+            cpu.services[service] = layout.ServiceCounters()
+
+    def _sum(self, offset: int, words: int) -> "array[int]":
+        totals = array("Q", bytes(8 * words))
+        native.library().counters_sum(
+            c.c_void_p(c.addressof(self._cpus) + offset),
+            c.c_uint64(_STRIDE // 8),
+            len(self._cpus),
+            words,
+            c.c_void_p(totals.buffer_info()[0]),
+        )
+        return totals

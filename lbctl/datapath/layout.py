@@ -1,0 +1,179 @@
+"""bpf/layout.h and its neighbours, for ctypes. A test holds each struct to the object's BTF."""
+
+import ctypes as c
+from enum import IntEnum
+
+LAYOUT_VERSION = 1
+SERVICE_IDS = 1 << 13
+MEMBER_IDS = 1 << 18
+FRONTEND_SLOTS = 1 << 18
+FRONTEND_PROBES = 16
+CHUNK_BYTES = 1 << 22
+CHUNKS = 1 << 10
+TABLE_ALIGNMENT = 64
+VERDICT_SLOTS = 32
+EVENT_SLOTS = 32
+WAYS = 4
+TICK_SECONDS = 2
+ICMP_WINDOWS_A_SECOND = 8
+
+u8, u16, u32, u64 = c.c_uint8, c.c_uint16, c.c_uint32, c.c_uint64
+Address = u8 * 16
+
+
+class Verdict(IntEnum):
+    PASSED = 0
+    FORWARDED = 1
+    FRAGMENTED = 2
+    PING_ANSWERED = 3
+    DROP_MALFORMED = 4
+    DROP_NO_BACKEND = 5
+    DROP_NO_NEXT_HOP = 6
+    DROP_TOO_BIG = 7
+    DROP_FRAGMENT_BEFORE_FIRST = 8
+    DROP_TOO_MANY_HEADERS = 9
+    DROP_NO_HEADROOM = 10
+
+
+class Event(IntEnum):
+    FLOW_MISS = 0
+    FLOW_MOVED = 1
+    FLOW_EVICTED = 2
+    UNCONFIRMED_FLOW_EVICTED = 3
+    ICMP_ERROR_FORWARDED = 4
+    TOO_BIG_SENT = 5
+    TOO_BIG_RATE_LIMITED = 6
+    FRAGMENTING_FAILED = 7
+
+
+class Exit(IntEnum):
+    NONE = 0
+    IPV4 = 1
+    IPV6 = 2
+    GENERAL = 3
+
+
+class FlowState(IntEnum):
+    FRESH = 0
+    CLOSING = 1
+    ESTABLISHED = 2
+    DATAGRAMS = 3
+
+
+class Flow(c.Structure):
+    _fields_ = [
+        ("client", Address),
+        ("vip", Address),
+        ("ports", u8 * 4),
+        ("protocol", u8),
+        ("ipv6", c.c_bool),
+        ("_padding", u16),
+    ]
+
+
+class Bucket(c.Structure):
+    _fields_ = [("entries", u64 * (2 * WAYS))]
+
+
+class Bucket6(c.Structure):
+    _fields_ = [("bucket", Bucket), ("addresses", Address * 2 * WAYS)]
+
+
+class Frontend(c.Structure):
+    _fields_ = [("vip", Address), ("selector", u32), ("service", u32), ("reserved", u64)]
+
+
+class Member(c.Structure):
+    _fields_ = [
+        ("address", Address),
+        ("source", Address),
+        ("next_hop_mac", u8 * 6),
+        ("room", u16),
+        ("own_mac", u8 * 6),
+        ("vlan", u16),
+        ("ifindex", u32),
+        ("exit", u8),
+        ("ipv6", c.c_bool),
+        ("reserved", u16),
+        ("keeps_flows_of", u16),
+        ("service", u16),
+        ("protocol", u8),
+        ("listed", c.c_bool),
+        ("unused", u16),
+    ]
+
+
+class Table(c.Structure):
+    _fields_ = [("seed", u64), ("digest", u64), ("slots", u32), ("members", u32)]
+
+
+class Chunk(c.Structure):
+    _fields_ = [("bytes", u8 * (CHUNK_BYTES + TABLE_ALIGNMENT))]
+
+
+class Traffic(c.Structure):
+    _fields_ = [("packets", u64), ("bytes", u64)]
+
+
+class ServiceRecord(c.Structure):
+    _fields_ = [("name", c.c_char * 64), ("retired", Traffic)]
+
+
+class Settings(c.Structure):
+    _fields_ = [
+        ("frontend_index", u64),
+        ("clock_scale", u64),
+        ("source_mask", Address * 2),
+        ("timeouts", u16 * 4 * 2),
+        ("icmp_budget", u32),
+        ("capturing", u32),
+        ("handover_cookie", u64),
+        ("ifindex", u64),
+    ]
+
+
+class State(c.Structure):
+    _fields_ = [
+        ("layout_version", u64),
+        ("secret", u64 * 11),
+        ("settings", Settings),
+        ("tables", u32 * SERVICE_IDS),
+        ("_padding", u8 * 8),
+        ("members", Member * MEMBER_IDS),
+        ("frontends", Frontend * FRONTEND_SLOTS),
+        ("services", ServiceRecord * SERVICE_IDS),
+    ]
+
+
+class ServiceCounters(c.Structure):
+    _fields_ = [("flows", u64), ("drops", u64)]
+
+
+class Counters(c.Structure):
+    _fields_ = [
+        ("verdicts", u64 * VERDICT_SLOTS),
+        ("events", u64 * EVENT_SLOTS),
+        ("icmp_window", u64),
+        ("icmp_spent", u64),
+        ("_padding", u8 * 48),
+        ("services", ServiceCounters * SERVICE_IDS),
+        ("members", Traffic * MEMBER_IDS),
+    ]
+
+
+class MtuReport(c.Structure):
+    _fields_ = [("source", Address), ("backend", Address), ("mtu", u32), ("ipv6", u32)]
+
+
+class FlowView(c.Structure):
+    _fields_ = [
+        ("state", c.c_void_p),
+        ("buckets", c.c_void_p),
+        ("mask", u32),
+        ("now", u32),
+        ("ipv6", c.c_bool),
+    ]
+
+
+class FlowRow(c.Structure):
+    _fields_ = [("flow", Flow), ("member", u32), ("state", u16), ("idle_ticks", u16)]

@@ -1,0 +1,67 @@
+"""Loads the balancer's programs over its maps, and puts them on the interface."""
+
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from lbctl import native
+from lbctl.datapath.flows import FlowTable
+from lbctl.datapath.maps import Maps
+from lbctl.kernel import hooks, netlink, pins
+from lbctl.kernel.bpf import BpfObject, Handle
+from lbctl.kernel.hooks import Direction, XdpHook
+from lbctl.kernel.netlink import Link
+
+ROLE = "balancer"
+_ANY_FRAME = bytes(64)
+_MADE_QDISC = "made_qdisc"  # a directory, as a mark that lasts as long as the pins
+
+
+class Programs:
+    """Loaded and verified, but touching no traffic until they are attached."""
+
+    def __init__(self, maps: Maps, flows: Mapping[int, FlowTable]) -> None:
+        self.flows = flows
+        self._directory = maps.directory
+        shared = maps.by_name() | {f"flows{version}": flows[version].map for version in flows}
+        masks = struct.pack("II", flows[4].buckets - 1, flows[6].buckets - 1)
+        balancer = BpfObject(native.compiled("balancer.bpf.o"), shared, masks)
+        self.balancer = balancer.program("lbctl_balancer")
+        self._clock = balancer.program("lbctl_clock")
+        self._filters = {
+            direction: BpfObject(native.compiled(file), shared).program(name)
+            for direction, file, name in (
+                (Direction.INGRESS, "fragmenter.bpf.o", "lbctl_fragment"),
+                (Direction.EGRESS, "probe.bpf.o", "lbctl_probe"),
+            )
+        }
+
+    def clock(self) -> int:
+        return self._clock.run(_ANY_FRAME)[0]
+
+    def attach(self, interface: Link, mode: str) -> str | None:
+        """Returns why native mode failed, if it did."""
+        refusal = hook(interface, self._directory).attach(self.balancer, mode)
+        for direction, program in self._filters.items():
+            if hooks.attach_tc(interface, direction, program):
+                (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
+        return refusal
+
+
+def hook(interface: Link, directory: Path) -> XdpHook:
+    return XdpHook(interface, directory / "link")
+
+
+def lock(directory: Path, interface: str, remedy: str) -> Handle:
+    return pins.lock(directory, f"an lbctl daemon is already running on {interface}; {remedy}")
+
+
+def remove(directory: Path, interface: Link | None) -> None:
+    """Takes the programs off the interface, if it still exists, and deletes the maps."""
+    hooks.detach_xdp(directory / "link")
+    if interface:
+        for direction in Direction:
+            hooks.detach_tc(interface, direction)
+        if (directory / _MADE_QDISC).exists():
+            netlink.remove_idle_clsact(interface)
+    pins.remove(directory)

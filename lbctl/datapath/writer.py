@@ -1,0 +1,120 @@
+"""Makes the maps say what the plans say.
+
+All that can fail is done first, out of sight of packets. What follows is a series of single
+stores, ordered so that forwarding is right after each, since the daemon may die at any of them.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from lbctl.addresses import Address
+from lbctl.datapath.counters import Counters
+from lbctl.datapath.frontends import FrontendIndex
+from lbctl.datapath.hop import Hop
+from lbctl.datapath.maps import Maps
+from lbctl.datapath.members import Members
+from lbctl.datapath.tables import NO_TABLE, Tables
+from lbctl.decide.plan import ServicePlan
+
+
+class _Staged(NamedTuple):
+    name: str
+    service: int
+    plan: ServicePlan
+    members: Mapping[Address, int]
+    table: int
+
+
+class Writer:
+    def __init__(self, maps: Maps) -> None:
+        self._maps = maps
+        self.counters = Counters(maps)
+        self._recover()
+
+    def _recover(self) -> None:
+        self.members = Members(self._maps, self.counters)
+        self.tables = Tables(self._maps)
+        self.index = FrontendIndex(self._maps)
+        self.plans: Mapping[str, ServicePlan] = {}
+
+    def live_services(self) -> dict[str, int]:
+        """The services in the maps, also those that an earlier daemon left, by name."""
+        serving = set(self.index.services.values())
+        return {name: n for name, n in self.members.service_ids.items() if n in serving}
+
+    def apply(self, plans: Mapping[str, ServicePlan], hops: Mapping[Address, Hop]) -> None:
+        """Programs exactly these services. If it raises, packets have seen no change."""
+        before = self.plans
+        changed = {name: plan for name, plan in plans.items() if before.get(name) != plan}
+        reshaped = (
+            not before
+            or plans.keys() != before.keys()
+            or any(plan.frontends != before[name].frontends for name, plan in changed.items())
+        )
+        try:
+            ids = self._identify(plans) if reshaped else self.members.service_ids
+            staged = [self._stage(name, ids[name], plan) for name, plan in changed.items()]
+            frontends = self.index.services
+            if reshaped:
+                frontends = {key: ids[name] for name in plans for key in plans[name].frontends}
+                switch = self.index.stage(frontends)
+        except Exception:
+            self._maps.wait_for_packets()
+            self._recover()
+            self.plans = before
+            raise
+
+        for item in staged:
+            self._admit(item, before.get(item.name), hops)
+        if reshaped:
+            self.index.publish(frontends, switch)
+            for service in self.members.ids.keys() - ids.values():
+                self.tables.publish(service, NO_TABLE)
+                self._dismiss(service, {})
+        for item in staged:
+            self._dismiss(item.service, item.members)
+        self.plans = dict(plans)
+
+    def reroute(self, hops: Mapping[Address, Hop]) -> None:
+        changed = set(hops)
+        for members in self.members.ids.values():
+            for address in changed.intersection(members):
+                self.members.route(members[address], address, hops[address])
+
+    def _identify(self, plans: Mapping[str, ServicePlan]) -> dict[str, int]:
+        """A new name on the frontend of a service that is going is that service, renamed."""
+        live = self.live_services()
+        leaving = {service for name, service in live.items() if name not in plans}
+        ids = {}
+        for name, plan in plans.items():
+            heirs = () if name in live else (self.index.services.get(f) for f in plan.frontends)
+            heir = next((service for service in heirs if service in leaving), None)
+            ids[name] = heir or self.members.claim_service(name)
+            leaving.discard(ids[name])
+        return ids
+
+    def _stage(self, name: str, service: int, plan: ServicePlan) -> _Staged:
+        members = {m.address: self.members.claim(service, m.address) for m in plan.members}
+        return _Staged(name, service, plan, members, self.tables.stage(service, plan, members))
+
+    def _admit(self, item: _Staged, old: ServicePlan | None, hops: Mapping[Address, Hop]) -> None:
+        """A member is ready before a table names it, and sheds flows only after it is out."""
+        same = old is not None and old.protocol == item.plan.protocol
+        known = set(old.members) if old and same else set()
+        changed = [member for member in item.plan.members if member not in known]
+        for address, _, keeps_flows in changed:
+            member = item.members[address]
+            self.members.route(member, address, hops[address])
+            if keeps_flows:
+                self.members.enlist(member, item.service, item.plan.protocol, True)
+        self.members.name_service(item.service, item.name)
+        self.tables.publish(item.service, item.table)
+        for address, _, keeps_flows in changed:
+            if not keeps_flows:
+                self.members.enlist(item.members[address], item.service, item.plan.protocol, False)
+
+    def _dismiss(self, service: int, staying: Mapping[Address, int]) -> None:
+        keep = set(staying.values())
+        for _, member in list(self.members.listed(service)):
+            if member not in keep:
+                self.members.unlist(member)

@@ -1,0 +1,165 @@
+"""Links, addresses and routes, as plain values."""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any, NamedTuple
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.exceptions import NetlinkError
+
+from lbctl.addresses import Address
+from lbctl.errors import LbctlError
+
+FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+
+_ETHERNET = 1
+_UP, _RUNNING = 0x1, 0x40
+_SECONDARY_OR_TEMPORARY, _DAD_FAILED, _DEPRECATED = 0x01, 0x08, 0x20
+_SCOPE_LINK = 253
+_ERROR, _GET_ROUTE, _REQUEST = 2, 26, 1
+_DESTINATION, _DEVICE, _GATEWAY, _SOURCE, _METRICS, _VIA = 1, 4, 5, 7, 8, 18
+_METRIC_MTU = 2
+_UNICAST, _LOCAL = 1, 2
+_CLSACT_HOOKS = (0xFFFFFFF2, 0xFFFFFFF3)
+
+
+@dataclass(frozen=True)
+class Link:
+    index: int
+    name: str
+    mac: bytes | None  # None unless it is Ethernet
+    mtu: int
+    up: bool
+    kind: str | None
+    vlan: int
+    parent: int | None
+    master: int | None
+    addresses: tuple[Address, ...]  # routable ones, the preferred first
+
+    def address(self, version: int, avoid: frozenset[Address] = frozenset()) -> Address | None:
+        return next((a for a in self.addresses if a.version == version and a not in avoid), None)
+
+
+class Route(NamedTuple):
+    device: int
+    gateway: Address | None
+    source: Address | None
+    mtu: int | None
+    local: bool
+
+
+def parse_mac(text: str) -> bytes:
+    return bytes.fromhex(text.replace(":", ""))
+
+
+def read_links(netlink: IPRoute) -> dict[int, Link]:
+    addresses: dict[int, list[Address]] = {}
+    worse = _SECONDARY_OR_TEMPORARY | _DEPRECATED
+    for message in sorted(netlink.get_addr(), key=lambda each: each["flags"] & worse):
+        if message["scope"] < _SCOPE_LINK and not message["flags"] & _DAD_FAILED:
+            address = ip_address(message.get("IFA_LOCAL") or message.get("IFA_ADDRESS"))
+            addresses.setdefault(message["index"], []).append(address)
+    return {
+        message["index"]: _link(message, addresses.get(message["index"], []))
+        for message in netlink.get_links()
+    }
+
+
+def _link(message: Any, addresses: list[Address]) -> Link:
+    kind = message.get(("IFLA_LINKINFO", "IFLA_INFO_KIND"))
+    tag = ("IFLA_LINKINFO", "IFLA_INFO_DATA", "IFLA_VLAN_ID")
+    elsewhere = message.get("IFLA_LINK_NETNSID") is not None
+    return Link(
+        index=message["index"],
+        name=message.get("IFLA_IFNAME"),
+        mac=parse_mac(message.get("IFLA_ADDRESS")) if message["ifi_type"] == _ETHERNET else None,
+        mtu=message.get("IFLA_MTU"),
+        up=message["flags"] & (_UP | _RUNNING) == _UP | _RUNNING,
+        kind=kind,
+        vlan=message.get(tag) if kind == "vlan" and not elsewhere else 0,
+        parent=None if elsewhere else message.get("IFLA_LINK"),
+        master=message.get("IFLA_MASTER"),
+        addresses=tuple(addresses),
+    )
+
+
+def current_links() -> dict[int, Link]:
+    with IPRoute(groups=0) as netlink:
+        return read_links(netlink)
+
+
+def named(links: dict[int, Link], name: str) -> Link | None:
+    return next((link for link in links.values() if link.name == name), None)
+
+
+def xdp_interface(links: dict[int, Link], name: str) -> Link:
+    """The interface of that name, if it is the right kind to attach XDP to."""
+    if (link := named(links, name)) is None:
+        choices = ", ".join([each.name for each in links.values() if each.mac][:20]) or "none"
+        raise LbctlError(f"there is no interface {name}; name one of this host's: {choices}")
+    if link.mac is None:
+        raise LbctlError(f"{name} is not an Ethernet interface; name the one that faces the router")
+    if link.vlan and link.parent in links:
+        raise LbctlError(f"{name} is a VLAN device; attach to {links[link.parent].name}")
+    if link.master in links and (master := links[link.master]).kind in ("bond", "bridge"):
+        raise LbctlError(f"{name} is a port of {master.name}; attach to {master.name}")
+    return link
+
+
+def remove_idle_clsact(interface: Link) -> None:
+    """Deletes the clsact qdisc, unless somebody has a filter on it."""
+    with IPRoute(groups=0) as netlink:
+        try:
+            if not any(netlink.get_filters(interface.index, parent=h) for h in _CLSACT_HOOKS):
+                netlink.tc("del", "clsact", interface.index)
+        except NetlinkError:
+            pass  # there is none
+
+
+class RouteFinder:
+    """Asks the kernel which way it would send a packet.
+
+    pyroute2 takes 0.4 ms over each such question, which would be seconds for a large site at
+    every routing change, so this one message is packed by hand.
+    """
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def find(self, address: Address, device: int = 0) -> Route | str:
+        """The route, or the kernel's reason for having none."""
+        packed = address.packed
+        body = struct.pack("BB10x", FAMILIES[address.version], 8 * len(packed))
+        body += struct.pack("HH", 4 + len(packed), _DESTINATION) + packed
+        body += struct.pack("HHI", 8, _DEVICE, device)
+        self._socket.send(struct.pack("IHH8x", 16 + len(body), _GET_ROUTE, _REQUEST) + body)
+        reply = self._socket.recv(4096)
+        if struct.unpack_from("H", reply, 4)[0] == _ERROR:
+            return os.strerror(-struct.unpack_from("i", reply, 16)[0])
+        if (kind := reply[23]) not in (_UNICAST, _LOCAL):
+            return "not a unicast route"
+        found = dict(_attributes(reply[28:]))
+        gateway = found[_VIA][2:] if _VIA in found else found.get(_GATEWAY)
+        mtu = dict(_attributes(found.get(_METRICS, b""))).get(_METRIC_MTU)
+        return Route(
+            device=int.from_bytes(found.get(_DEVICE, b""), "little"),
+            gateway=ip_address(gateway) if gateway else None,
+            source=ip_address(found[_SOURCE]) if _SOURCE in found else None,
+            mtu=int.from_bytes(mtu, "little") if mtu else None,
+            local=kind == _LOCAL,
+        )
+
+
+def _attributes(data: bytes) -> Iterator[tuple[int, bytes]]:
+    offset = 0
+    while offset + 4 <= len(data):
+        length, kind = struct.unpack_from("HH", data, offset)
+        yield kind & 0x3FFF, data[offset + 4 : offset + length]
+        offset += max(4, (length + 3) & ~3)
