@@ -1,6 +1,8 @@
-"""Compiles the BPF programs and the native library into the package, with Zig's bundled clang."""
+"""Compiles the BPF programs and the native library into the package, with Zig's bundled clang,
+and copies in the templates that it needs at run time."""
 
 import platform
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -25,6 +27,8 @@ def clang(*arguments: str | Path) -> None:
 
 def compile_all() -> None:
     OUTPUT.mkdir(exist_ok=True)
+    for template in (*ROOT.glob("bgp/*.conf"), *ROOT.glob("deploy/*.service")):
+        shutil.copy(template, OUTPUT)
     headers = Path(str(files("ziglang")), "lib", "libc", "include")
     # The programs use only <linux/bpf.h>, which is the same on every 64-bit architecture.
     includes = [f"-isystem{headers / name}" for name in ("any-linux-any", "x86-linux-any")]

@@ -1,4 +1,4 @@
-"""The files that were compiled when the package was built."""
+"""The files that were compiled or copied into the package when it was built."""
 
 import ctypes
 from functools import cache

@@ -1,0 +1,49 @@
+"""Whether each VIP is announced, and why."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from lbctl.decide.membership import Condition
+
+# "hold" leaves a route as it stands: a restarted daemon neither drops one nor adds one before
+# its checks have spoken.
+Action = Literal["announce", "hold", "withdraw"]
+
+
+class RouteWish(NamedTuple):
+    action: Action
+    reason: str
+
+
+class Readiness(NamedTuple):
+    """Of one service on the VIP."""
+
+    service: str
+    policy: Literal["healthy", "always", "never"]
+    condition: Condition
+    reason: str
+    reachable: bool  # a serving backend has a next hop
+    confirmed: bool  # a serving backend's health is not just remembered from an earlier daemon
+
+
+def wish_for(obstacle: str | None, services: Iterable[Readiness]) -> RouteWish:
+    """`obstacle` is why the node as a whole must attract no traffic. One service is enough."""
+    if obstacle:
+        return RouteWish("withdraw", obstacle)
+    wishes = [_service_wish(service) for service in services]
+    return min(wishes, key=lambda wish: ("announce", "hold", "withdraw").index(wish.action))
+
+
+def _service_wish(ready: Readiness) -> RouteWish:
+    name = f"service {ready.service}"
+    if ready.policy == "never":
+        return RouteWish("withdraw", f'{name} has announce = "never"')
+    if ready.policy == "healthy" and ready.condition in ("failing", "empty"):
+        return RouteWish("withdraw", f"{name} is not healthy: {ready.reason}")
+    if not ready.reachable and ready.condition in ("healthy", "starting"):
+        return RouteWish("withdraw", f"no backend of {name} has a next hop")
+    if ready.policy == "always":
+        return RouteWish("announce", f'{name} has announce = "always"')
+    if ready.condition == "starting" or not ready.confirmed:
+        return RouteWish("hold", f"{name} is waiting for its first checks")
+    return RouteWish("announce", f"{name} is healthy")
