@@ -1,0 +1,64 @@
+"""Places in the input, and what the user is told about them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lbctl.errors import LbctlError
+
+MAX_QUOTED = 200
+
+
+def printable(text: str) -> str:
+    """One line that can neither end a TOML comment nor steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    file: str
+    number: int
+    text: str
+
+    @property
+    def place(self) -> str:
+        return f"{printable(self.file)}:{self.number}"
+
+    @property
+    def quoted(self) -> str:
+        """The text as it may be shown: short, and with no password."""
+        text = " ".join(self.text.split())
+        text = re.sub(r"(?i)\b(auth_pass|password)([ =]).*", r"\1\2(hidden)", text)
+        return printable(text if len(text) <= MAX_QUOTED else text[:MAX_QUOTED] + "...")
+
+    def error(self, cause: str) -> LbctlError:
+        return LbctlError(f"{self.place}: {self.quoted}: {printable(cause)}")
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    file: str
+    line: int
+    text: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.text}: {self.reason}"
+
+
+class Notes:
+    """Each note once, by file and line."""
+
+    def __init__(self) -> None:
+        self._notes: dict[Note, None] = {}
+
+    def add(self, line: Line, reason: str) -> None:
+        self._notes[Note(printable(line.file), line.number, line.quoted, printable(reason))] = None
+
+    def extend(self, others: "Notes") -> None:
+        self._notes.update(others._notes)
+
+    def __iter__(self) -> Iterator[Note]:
+        return iter(sorted(self._notes, key=lambda note: (note.file, note.line)))
