@@ -1,0 +1,105 @@
+import subprocess
+
+import pytest
+
+from .running import keepalived, real
+
+
+def block(name, *lines):
+    return "\n".join([f"{name} {{", *lines, "}"])
+
+
+def url(*lines):
+    return block("HTTP_GET", block("url", *lines))
+
+
+@pytest.mark.parametrize(
+    ("check", "expected"),
+    [
+        (block("TCP_CHECK"), {"via": "address", "interval": "60s", "timeout": "5s", "fall": 2}),
+        (block("TCP_CHECK", "connect_port 81", "retry 0"), {"type": "tcp", "port": 81, "fall": 1}),
+        (block("DNS_CHECK"), {"name": ".", "record": "soa", "tcp": False, "fall": 4}),
+        (
+            url("path a/\u00e9?b=1", 'regex "all well"'),
+            {"path": "/a/%C3%A9?b=1", "body": "all well"},
+        ),
+        (block("SSL_GET", "enable_sni", "virtualhost a.test:8443"), {"sni": "a.test"}),
+        (
+            block("UDP_CHECK", "payload Ab12f 3", "require_reply 01"),
+            {"send_hex": "ab 12 0f 03", "expect_hex": "01"},
+        ),
+        (
+            block("MISC_CHECK", "misc_path \"/bin/ok 'a b'\"", "misc_timeout 4"),
+            {"command": ["/bin/ok", "a b"], "timeout": "4s", "fall": 1},
+        ),
+        (block("PING_CHECK", "connect_timeout 1.5"), {"type": "command", "timeout": "1500ms"}),
+        (block("TCP_CHECK") + "\n" + url("path /"), {"type": "http"}),
+    ],
+)
+def test_translated(check, expected):
+    assert expected.items() <= keepalived(real(check)).service["check"].items()
+
+
+def test_the_nearest_setting_wins():
+    check = block("TCP_CHECK", "retry 1")
+    result = keepalived(real(check, "retry 5", "delay_loop 2"), "delay_loop 9", "connect_timeout 3")
+    expected = {"fall": 2, "interval": "2s", "timeout": "3s"}
+    assert expected.items() <= result.service["check"].items()
+
+
+def test_the_check_keeps_the_real_servers_port():
+    assert keepalived(real(block("TCP_CHECK"), at="10.0.0.1 8080")).service["check"]["port"] == 8080
+
+
+@pytest.mark.parametrize(
+    ("check", "text", "words"),
+    [
+        (url("digest 00ff"), "digest", "body"),
+        (url("regex ^a{2}$"), "regex ^a{2}$", "regular expressions"),
+        (url("regex down", "regex_no_match"), "regex down", "regular expressions"),
+        (url("status_code 999"), "status_code", "left out"),
+        (url("regex a\x1b"), "regex", "control character"),
+        (block("HTTP_GET", "url { path /a }", "url { path /b }"), "url", "one URL"),
+        (block("TCP_CHECK", "connect_ip 10.9.9.9"), "connect_ip", "own address"),
+        (block("TCP_CHECK", "delay_before_retry 3"), "delay_before_retry", "interval"),
+        (block("TCP_CHECK", "connect_timeout 9999"), "connect_timeout", "300s"),
+        (block("SMTP_CHECK"), "SMTP_CHECK", "TCP connect"),
+        (block("UDP_CHECK"), "UDP_CHECK", "silent server"),
+        (block("BFD_CHECK", "name a"), "BFD_CHECK", "no equivalent"),
+    ],
+)
+def test_noted(check, text, words):
+    result = keepalived(real(check))
+    assert words in result.said_of(text)
+    assert "body" not in result.service.get("check", {})
+
+
+def test_the_commonest_check_serves_all():
+    checks = [url("path /odd"), url("path /usual"), url("path /usual"), ""]
+    result = keepalived(*(real(each, at=f"10.0.0.{n}") for n, each in enumerate(checks, 1)))
+    assert result.service["check"]["path"] == "/usual"
+    assert "differs in path" in result.said(5)
+    assert "has no check" in result.said_of("real_server 10.0.0.4")
+
+
+def scripts(command):
+    servers = {at: f'misc_path "{command.format(at)}"' for at in ("10.0.0.1", "10.0.0.2")}
+    return keepalived(*(real(block("MISC_CHECK", path), at=at) for at, path in servers.items()))
+
+
+def test_a_script_is_given_each_backends_address_and_its_other_words_unchanged():
+    command = scripts("echo http://{}:80/ 10.0.0.11 '$(echo x); *'").service["check"]["command"]
+    environment = {"LBCTL_BACKEND": "10.0.0.7", "PATH": "/usr/bin:/bin"}
+    output = subprocess.check_output(command, env=environment, text=True)
+    assert output == "http://10.0.0.7:80/ 10.0.0.11 $(echo x); *\n"
+
+
+def test_one_servers_script_never_judges_another():
+    result = scripts("/bin/check_{}_now")
+    assert result.service["check"]["type"] == "tcp"
+    assert "scripts differ" in result.said_of("MISC_CHECK")
+
+
+def test_inhibit_on_failure_keeps_flows():
+    result = keepalived(real(block("TCP_CHECK"), "inhibit_on_failure"))
+    assert [service.on_failure for service in result.config.services.values()] == ["keep"]

@@ -1,0 +1,101 @@
+import pytest
+
+from lbctl.errors import LbctlError
+
+from .running import SAMPLES, Import
+
+ADD = "-A -t 203.0.113.10:80\n"
+SERVER = "-t 203.0.113.10:80 -r"
+
+
+def test_saved_rules():
+    result = Import("ipvsadm", SAMPLES / "ipvsadm.rules")
+    assert result.services == {
+        "tcp-203-0-113-10-80": {
+            "vip": "203.0.113.10",
+            "port": 80,
+            "protocol": "tcp",
+            "backends": [
+                {"address": "10.0.1.11", "weight": 3},
+                {"address": "10.0.1.12", "weight": 0},
+            ],
+        },
+        "udp-2001-db8-53-53": {
+            "vip": "2001:db8::53",
+            "port": 53,
+            "protocol": "udp",
+            "backends": [{"address": "10.0.2.53", "weight": 1}],
+        },
+    }
+    for line, words in [
+        (1, "persistence"),
+        (1, "scheduler wlc"),
+        (1, "no health check"),
+        (2, "lbctl agent attach"),
+        (3, "NAT"),
+        (3, "port 80, not 8080"),
+        (6, "marks"),
+        (7, "left out"),
+    ]:
+        assert words in result.said(line)
+    assert not result.said(5)
+
+
+def test_rules_are_replayed_in_any_spelling():
+    rules = f"""-A -u 203.0.113.9:53
+        -C
+        sudo /sbin/ipvsadm --add-service --tcp-service=203.0.113.10:80 -p -s rr
+        -a {SERVER} 10.0.1.11 -w2
+        -a {SERVER} 10.0.1.12:80
+        -e {SERVER} 10.0.1.11:80 --weight 7  # heavier
+        -d {SERVER} 10.0.1.12"""
+    assert Import("ipvsadm", rules).weights == {"10.0.1.11": 7}
+
+
+def test_large_weights_keep_their_proportions():
+    weights = enumerate([2_000_000, 400_000, 1, 0], 1)
+    result = Import(
+        "ipvsadm", ADD + "".join(f"-a {SERVER} 10.0.0.{n} -w {w}\n" for n, w in weights)
+    )
+    assert list(result.weights.values()) == [65535, 13107, 1, 0]
+    assert "scaled" in result.said(2)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ("-A --sctp-service 203.0.113.10:80", "TCP and UDP only"),
+        ("-A -t 203.0.113.10:0 -p 60", "every port"),
+        ("-A -u 203.0.113.10:53 -o", "one-packet"),
+        ("-A -t 203.0.113.10:80", "earlier line"),
+        ("--set 900 120 300", "[flows]"),
+        (f"-a {SERVER} 10.0.0.1 -i --tun-type gue --tun-port 6080", "plain IP-in-IP"),
+        (f"-a {SERVER} 10.0.0.1 -x 100", "connection limits"),
+        (f"-a {SERVER} 10.0.0.1 --wieght 3", "unknown"),
+        (f"-a {SERVER} 127.0.0.1", "left out"),
+        (f"-a {SERVER} 203.0.113.10", "left out"),
+    ],
+)
+def test_noted(rule, words):
+    assert words in Import("ipvsadm", ADD + rule).said(2)
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ("-A -t www.example.com:http", "ipvsadm-save -n"),
+        ("-a -t 203.0.113.11:80 -r 10.0.0.1", "no earlier line adds this service"),
+        (f"-a {SERVER} 10.0.0.1 -w -1", "not a whole number"),
+        (f"-a {SERVER} 10.0.0.1 -g 3", "takes no value"),
+        (f"-a {SERVER}", "--real-server with one value"),
+        ("Prot LocalAddress:Port Scheduler Flags", "not of `ipvsadm -L`"),
+    ],
+)
+def test_refused(rule, cause):
+    with pytest.raises(LbctlError, match=f"<stdin>:2: .*{cause}"):
+        Import("ipvsadm", ADD + rule)
+
+
+def test_too_many_services_are_refused():
+    with pytest.raises(LbctlError, match=r":4097: .*limit of 4096 services"):
+        Import("ipvsadm", "".join(f"-A -t 203.0.113.10:{port}\n" for port in range(1, 4100)))
