@@ -79,6 +79,10 @@ class Peer(Section):
     def _consistent(self) -> Self:
         if self.password and self.password_file:
             raise ValueError("give password or password_file, not both")
+        if self.address.is_multicast or self.address.is_unspecified:
+            raise ValueError("address must be the router's own unicast address")
+        if self.address.version == 6 and self.address.is_link_local:
+            raise ValueError("address is link-local; use a global or unique local address")
         if self.local_address and self.local_address.version != self.address.version:
             raise ValueError("local_address must be of the same family as address")
         return self

@@ -1,0 +1,1 @@
+"""Announces VIPs through ExaBGP, which runs apart from the daemon and can outlive it."""

@@ -1,0 +1,136 @@
+"""The daemon's whole view of BGP."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from lbctl.addresses import Address
+from lbctl.api.types import BgpStatus
+from lbctl.bgp.client import Desired
+from lbctl.bgp.instance import Instance
+from lbctl.bgp.setup import Setup, resolve
+from lbctl.bgp.supervisor import Supervisor
+from lbctl.bgp.view import View, log
+from lbctl.config.bgp import Bgp
+from lbctl.decide.routes import RouteWish
+from lbctl.kernel.netlink import Link
+
+__all__ = ["Setup", "Speaker"]
+
+_WITHDRAWAL_TIME = 5.0
+
+
+class Speaker:
+    def __init__(self, run_dir: Path) -> None:
+        self._instance = Instance(run_dir / "bgp")
+        self._desired = Desired()
+        self._view = View(self._desired)
+        self._supervisor = Supervisor(self._instance, self._desired, self._view)
+        self._supervising: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+
+    @staticmethod
+    def prepare(
+        bgp: Bgp | None, links: Mapping[int, Link], interface: str, vips: frozenset[Address]
+    ) -> Setup | None:
+        """Changes nothing. Raises LbctlError if `bgp` cannot work on this host."""
+        return resolve(bgp, links, interface, vips) if bgp else None
+
+    async def configure(self, setup: Setup | None) -> None:
+        """Starts, adopts, reconfigures or stops ExaBGP, in the background."""
+        if setup != self._desired.setup:
+            self._desired.setup = setup
+            self._desired.revise()
+        if setup and not self._supervising:
+            self._supervising = asyncio.create_task(self._supervise(self._stopping))
+            self._stopping = None
+        elif not setup and not self._stopping:
+            self._stopping = asyncio.create_task(self._stop(self._let_go()))
+
+    def update(self, wishes: Mapping[Address, RouteWish]) -> None:
+        """Every VIP. Until the first call, whatever stands is left standing."""
+        if wishes != self._desired.wishes:
+            self._desired.wishes = dict(wishes)
+            self._desired.revise()
+
+    def heartbeat(self) -> None:
+        """Without one for `linger`, everything is withdrawn."""
+        self._desired.heartbeat = True
+        self._desired.changed.set()
+        self._supervisor.heartbeat()
+
+    async def settled(self, timeout: float) -> bool:
+        """Whether ExaBGP acknowledged in time everything that was asked so far."""
+        if self._stopping:
+            return bool((await asyncio.wait([self._stopping], timeout=timeout))[0])
+        serial = self._desired.serial
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while self._desired.setup and (self._view.settled or 0) < serial:
+                    await self._supervisor.reported.wait()
+                return True
+        return False
+
+    async def close(self, keep_routes: bool) -> None:
+        if not keep_routes:
+            await self._withdraw()
+            await self.configure(None)
+        elif client := self._supervisor.client:
+            self.heartbeat()  # the next daemon gets the whole of `linger`
+            with contextlib.suppress(OSError):
+                client.tell()
+        if last := self._stopping or self._let_go():
+            await asyncio.wait([last])
+
+    def status(self, drained: bool) -> BgpStatus:
+        setup = self._desired.setup
+        return BgpStatus(
+            enabled=setup is not None,
+            drained=drained,
+            speaker_pid=self._supervisor.pid if setup else None,
+            last_error=self._supervisor.last_error if setup else None,
+            peers=self._view.peers(setup) if setup else [],
+            routes=self._view.routes(setup) if setup else [],
+        )
+
+    async def _withdraw(self) -> None:
+        if not (setup := self._desired.setup) or not self._instance.pid():
+            return
+        wishes = self._desired.wishes or {}
+        self.update(dict.fromkeys(wishes, RouteWish("withdraw", "lbctl is stopping")))
+        self.heartbeat()
+        # Before the relay's first report, there is no telling what stands.
+        stood = self._view.anything_stands() or not self._view.connected
+        stood |= bool(setup.bgp.graceful_restart) and any(
+            wish.action == "hold" for wish in wishes.values()
+        )
+        if not await self.settled(_WITHDRAWAL_TIME):
+            await self.configure(None)
+            await self.settled(_WITHDRAWAL_TIME)
+        if stood:
+            await asyncio.sleep(setup.bgp.converge)
+
+    def _let_go(self) -> asyncio.Task[None] | None:
+        task, self._supervising = self._supervising, None
+        if task:
+            task.cancel()
+        return task
+
+    async def _supervise(self, after: asyncio.Task[None] | None) -> None:
+        if after:
+            await asyncio.wait([after])
+        await self._supervisor.run()
+
+    async def _stop(self, after: asyncio.Task[None] | None) -> None:
+        if after:
+            await asyncio.wait([after])
+        try:
+            pid = self._instance.pid()
+            await self._instance.stop()
+        except OSError as error:
+            log(logging.ERROR, f"cannot stop ExaBGP: {error}", error=str(error))
+        else:
+            if pid:
+                log(logging.INFO, f"stopped ExaBGP, process {pid}", pid=pid)

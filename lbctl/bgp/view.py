@@ -1,0 +1,150 @@
+"""What the daemon knows of peers and routes, for status and for the log."""
+
+import logging
+from collections.abc import Mapping
+
+from lbctl.addresses import Address, canonical_order, parse_address
+from lbctl.api.types import PeerStatus, RouteStatus
+from lbctl.bgp.client import Desired
+from lbctl.bgp.endings import explain
+from lbctl.bgp.protocol import Outcome, Report, SessionReport
+from lbctl.bgp.setup import PeerSetup, Setup
+from lbctl.decide.routes import RouteWish
+
+_LISTED = 8  # more VIPs than this that change together share one line
+_UNLISTED = RouteWish("withdraw", "it is no longer a VIP of this node")
+_INHERITED = RouteWish("hold", "it stands from the previous daemon")
+_REFUSED = "ExaBGP answered error to its announcement"
+
+
+def log(level: int, message: str, **fields: object) -> None:
+    logging.getLogger("lbctl").log(level, message, extra={"kind": "bgp", "fields": fields})
+
+
+class View:
+    def __init__(self, desired: Desired) -> None:
+        self.connected = False
+        self.settled: int | None = None
+        self.sessions: dict[str, SessionReport] = {}
+        self._desired = desired
+        self._outcomes: dict[Address, Outcome] = {}
+        self._errors: dict[str, str] = {}
+        self._ending: str | None = None
+
+    def anything_stands(self) -> bool:
+        return "announced" in self._outcomes.values()
+
+    def take(self, report: Report) -> None:
+        self.connected, self.settled, self._ending = True, report["settled"], report["ending"]
+        before, self.sessions = self.sessions, report["sessions"]
+        for name, session in self.sessions.items():
+            if session != before.get(name):
+                self._note_session(name, before.get(name), session)
+        self._errors = {name: why for name, why in self._errors.items() if name in self.sessions}
+        self._note_routes(report["routes"])
+
+    def lose(self) -> None:
+        self.connected, self.settled, self.sessions, self._outcomes = False, None, {}, {}
+
+    def note_error(self, name: str, error: str) -> None:
+        if self._errors.get(name) != error:
+            self._errors[name] = error
+            peer = name.split()[0]
+            log(logging.WARNING, f"BGP peer {peer}: {error}", peer=peer, error=error)
+
+    def peers(self, setup: Setup) -> list[PeerStatus]:
+        return [self._peer(peer, setup.session(peer)) for peer in setup.peers]
+
+    def routes(self, setup: Setup) -> list[RouteStatus]:
+        wishes = self._desired.wishes
+        unlisted = _INHERITED if wishes is None else _UNLISTED
+        everything = {**dict.fromkeys(self._outcomes, unlisted), **(wishes or {})}
+        obstacles = {version: self._obstacle(setup, version) for version in (4, 6)}
+        return [
+            self._route(vip, everything[vip], obstacles[vip.version])
+            for vip in sorted(everything, key=canonical_order)
+        ]
+
+    def _peer(self, peer: PeerSetup, name: str) -> PeerStatus:
+        session = self.sessions.get(name)
+        return PeerStatus(
+            address=str(peer.address),
+            remote_as=peer.remote_as,
+            state=session["state"] if session else "idle",
+            since=session["since"] if session else None,
+            last_error=self._errors.get(name),
+        )
+
+    def _route(self, vip: Address, wish: RouteWish, obstacle: str) -> RouteStatus:
+        outcome, reason = self._outcomes.get(vip), wish.reason
+        if outcome == "announced" and wish.action == "withdraw":
+            reason = f"being withdrawn: {reason}"
+        elif outcome != "announced" and wish.action == "announce":
+            reason = _REFUSED if outcome == "refused" else obstacle
+        return RouteStatus(vip=str(vip), announced=outcome == "announced", reason=reason)
+
+    def _obstacle(self, setup: Setup, version: int) -> str:
+        """Why a VIP of this family that should be announced is not."""
+        able = [peer for peer in setup.peers if version in [h.version for h in peer.next_hops]]
+        if not able:
+            return f"no IPv{version} next hop; give the interface an address, or set bgp.next_hop"
+        if not self.connected:
+            return "ExaBGP is not running"
+        sessions = (self.sessions.get(setup.session(peer)) for peer in able)
+        up = [each for each in sessions if each and each["state"] == "established"]
+        if not up:
+            return "no BGP session is established"
+        if not any(f"ipv{version}" in each["families"] for each in up):
+            return f"no peer accepts IPv{version} routes; enable that family on the router"
+        return "waiting for ExaBGP"
+
+    def _note_session(self, name: str, old: SessionReport | None, new: SessionReport) -> None:
+        peer, up = name.split()[0], new["state"] == "established"
+        was_up = old is not None and old["state"] == "established"
+        renewed = old is not None and old["since"] != new["since"]
+        error = explain(new["ended_by"]) if new["ended_by"] else None
+        if was_up and renewed and error:
+            self._errors[name] = error
+            log(logging.WARNING, f"BGP peer {peer} is down: {error}", peer=peer, error=error)
+        elif error and new["state"] == "connecting":
+            self.note_error(name, error)
+        if up and (renewed or not was_up):
+            self._errors.pop(name, None)
+            self._errors.update({name: error} if error else {})
+            log(logging.INFO, f"BGP peer {peer} is established", peer=peer, state="established")
+
+    def _note_routes(self, outcomes: Mapping[str, Outcome]) -> None:
+        changes: dict[Outcome, list[Address]] = {}
+        for text, outcome in outcomes.items():
+            vip = parse_address(text)
+            before = self._outcomes.pop(vip, "absent")
+            if outcome != "absent":
+                self._outcomes[vip] = outcome
+            if outcome != before and (before, outcome) != ("refused", "absent"):
+                changes.setdefault(outcome, []).append(vip)
+        for outcome, vips in changes.items():
+            self._log_routes(outcome, vips)
+
+    def _log_routes(self, outcome: Outcome, vips: list[Address]) -> None:
+        verb = {"announced": "announced", "refused": "not announced", "absent": "withdrawn"}[
+            outcome
+        ]
+        level = logging.ERROR if outcome == "refused" else logging.INFO
+        fields = {"announced": outcome == "announced"}
+        if len(vips) > _LISTED:
+            why = self._why(vips[0], outcome)
+            message = f"{len(vips)} VIPs are {verb}, among them {vips[0]}: {why}"
+            log(level, message, count=len(vips), reason=why, **fields)
+            return
+        for vip in sorted(vips, key=canonical_order):
+            why = self._why(vip, outcome)
+            log(level, f"VIP {vip} is {verb}: {why}", vip=str(vip), reason=why, **fields)
+
+    def _why(self, vip: Address, outcome: Outcome) -> str:
+        setup, wishes = self._desired.setup, self._desired.wishes
+        wish = _INHERITED if wishes is None else wishes.get(vip, _UNLISTED)
+        if outcome == "refused":
+            return _REFUSED
+        if outcome == "absent" and wish.action != "withdraw" and setup:
+            return self._ending or self._obstacle(setup, vip.version)
+        return wish.reason
