@@ -1,5 +1,6 @@
 """Reads a file, or standard input, as numbered lines."""
 
+import re
 import sys
 from collections.abc import Iterator
 
@@ -11,8 +12,8 @@ STDIN = "-"
 MAX_LINES = 500_000
 MAX_LINE_LENGTH = 16_384
 
-# What editors, web pages and joined files leave behind unseen.
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
+# What editors, web pages, terminals and joined files leave behind unseen.
+_INVISIBLE = re.compile(r"[\ufeff\u200b\u200e\u200f\u2060\x1a]|\x1b\[[0-9;]*[mK]")
 
 
 def name_of(path: str) -> str:
@@ -24,7 +25,7 @@ def read_lines(path: str) -> Iterator[Line]:
     content = _decode(_read_stdin() if path == STDIN else text.read_bytes(path), name)
     if content.count("\n") > MAX_LINES:
         raise LbctlError(f"{name}: longer than the limit of {MAX_LINES} lines; import it in parts")
-    for number, each in enumerate(content.translate(_INVISIBLE).split("\n"), 1):
+    for number, each in enumerate(_INVISIBLE.sub("", content).split("\n"), 1):
         line = Line(name, number, each.strip())
         if "\0" in each:
             raise LbctlError(f"{line.place}: holds a NUL byte; give a text file, saved as UTF-8")

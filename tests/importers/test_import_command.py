@@ -39,6 +39,7 @@ def test_the_interface_is_given_or_taken_from_vrrp_or_left_to_fill_in():
     [
         lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
+        lambda text: f"\x1b[1;32m{text}\x1b[0m".encode(),
         lambda text: text.replace(" ", "\u00a0").encode(),
         lambda text: text.replace(" ", " \t").encode() + b"\x1a",
         lambda text: f"# caf\u00e9\n{text}".encode("latin-1"),

@@ -62,6 +62,8 @@ def test_includes_end(tmp_path, files, cause):
         ("$A=x \\\n$A\n$A", "3: .*uses itself"),
         ("~SEQ(N, 1, 999999999) x", "1: .*limit"),
         ("~SEQ(N, 1, 0, 2) x", "1: .*step"),
+        ("~SEQ(N, 1, 9999) include absent/{a,b}{c,d}", "1: .*limit of 10000 files"),
+        ("~SEQ(N, 1, 9999) x" + " $U" * 200, "1: .*uses of variables"),
         ("includea absent.conf", "1: .*matches no file"),
         ("vrrp_instance a {\nvirtual_server 192.0.2.1 80 {\n}\n}", "2: .*inside the block"),
         (virtual(header="www.example.com 80"), "1: .*not an address"),

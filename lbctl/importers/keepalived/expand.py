@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lbctl.config.text import MAX_FILE_BYTES
 from lbctl.errors import LbctlError
-from lbctl.importers.keepalived.includes import MAX_FILES, matching_files
+from lbctl.importers.keepalived.includes import MAX_FILES, alternatives, matching_files
 from lbctl.importers.keepalived.lines import logical_lines
 from lbctl.importers.keepalived.loops import LOOP, rounds
 from lbctl.importers.keepalived.variables import DEFINITION, Variables
@@ -86,7 +86,12 @@ class Expander:
     def _included(self, variant: str, pattern: str, line: Line) -> list[str]:
         if not pattern:
             raise line.error("names no file; write include FILE")
-        if not (paths := matching_files(pattern, line)):
+        patterns = alternatives(pattern, line)
+        paths = matching_files(patterns, line)
+        self._files += max(len(patterns), len(paths))
+        if self._files > MAX_FILES:
+            raise line.error(f"looks for more than the limit of {MAX_FILES} files; use fewer")
+        if not paths:
             cause = "matches no file; copy the included files too, or correct the path"
             if variant in ("a", "m"):
                 raise line.error(cause)
@@ -94,13 +99,10 @@ class Expander:
         return paths
 
     def _include(self, path: str, line: Line, depth: int) -> Iterator[Line]:
-        self._files += 1
         if Path(path).resolve() in self._open_files:
             raise line.error(f"{path} includes itself by way of this line; break the cycle")
         if len(self._open_files) > MAX_INCLUDE_DEPTH:
             raise line.error(f"includes nest past the limit of {MAX_INCLUDE_DEPTH}; flatten them")
-        if self._files > MAX_FILES:
-            raise line.error(f"includes more than the limit of {MAX_FILES} files; use fewer")
         try:
             yield from self.file(path, depth)
         except LbctlError as error:

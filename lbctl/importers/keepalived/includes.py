@@ -14,15 +14,20 @@ MAX_ALTERNATIVES = 256
 MAX_PARTS = 64
 
 
-def matching_files(pattern: str, line: Line) -> list[str]:
-    """Relative to the including file, in the order that a shell gives."""
+def alternatives(pattern: str, line: Line) -> list[str]:
+    """The patterns that `{a,b}` stands for."""
     if pattern.count("{") + pattern.count("/") > MAX_PARTS:
         raise line.error(f"has more than the limit of {MAX_PARTS} folders and braces; use fewer")
     patterns = list(islice(_alternatives(pattern), MAX_ALTERNATIVES + 1))
     if len(patterns) > MAX_ALTERNATIVES:
         raise line.error(f"has more than the limit of {MAX_ALTERNATIVES} alternatives; use fewer")
+    return list(dict.fromkeys(patterns))
+
+
+def matching_files(patterns: list[str], line: Line) -> list[str]:
+    """Relative to the including file, in the order that a shell gives."""
     folder = Path(line.file).parent
-    paths = (path for each in dict.fromkeys(patterns) for path in _matches(each, folder))
+    paths = (path for each in patterns for path in _matches(each, folder))
     return list(islice(paths, MAX_FILES + 1))
 
 
