@@ -78,7 +78,7 @@ class Client:
         while report := await self._read():
             if report.get("version") != protocol.VERSION:
                 await self._instance.stop()
-                raise LbctlError("it was started by an incompatible release of lbctl")
+                raise LbctlError("its relay is of another release; if this repeats, restart lbctl")
             self._silence.broken()
             self._understood.set()
             self._ending = report["ending"] or self._ending

@@ -9,12 +9,14 @@ import struct
 from lbctl.bgp.setup import PeerSetup
 from lbctl.kernel.netlink import FAMILIES
 
+HANGS_UP = "it hangs up at once; check that it has this node as a neighbour"
+
 _TCP_MD5SIG = 14
 _TIMEOUT = 4.0  # longer than the kernel takes to give up on a neighbour
 
 
 async def obstacle(peer: PeerSetup) -> str | None:
-    """Connects as ExaBGP does, and hangs up."""
+    """Connects as ExaBGP does, and sends nothing."""
     try:
         with socket.socket(FAMILIES[peer.address.version]) as opened:
             opened.setblocking(False)
@@ -24,11 +26,21 @@ async def obstacle(peer: PeerSetup) -> str | None:
             async with asyncio.timeout(_TIMEOUT):
                 target = (str(peer.address), peer.port)
                 await asyncio.get_running_loop().sock_connect(opened, target)
+            return HANGS_UP if await _hangs_up(opened) else None
     except TimeoutError:
         return f"no answer on port {peer.port}; check filters, and the password at both ends"
     except OSError as error:
         return _words(peer, error.errno or 0)
-    return None
+
+
+async def _hangs_up(opened: socket.socket) -> bool:
+    try:
+        async with asyncio.timeout(0.5):
+            return not await asyncio.get_running_loop().sock_recv(opened, 1)
+    except TimeoutError:
+        return False
+    except ConnectionError:
+        return True
 
 
 def _words(peer: PeerSetup, number: int) -> str:

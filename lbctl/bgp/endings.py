@@ -43,7 +43,7 @@ def explain(reason: str) -> str:
     if reason.startswith(_OURS):
         return "lbctl reset the session to apply new settings"
     if not (match := re.match(r"notification (sent|received) \((\d+),(\d+)\)", reason)):
-        return "the peer closed the connection" if reason == "closing connection" else reason
+        return "the connection was lost" if reason == "closing connection" else reason
     sent, code, subcode = match[1] == "sent", int(match[2]), int(match[3])
     meaning = _SUBCODES.get((code, subcode)) or _CODES.get(code, "unknown error")
     if (code, subcode) == _WRONG_AS:

@@ -101,16 +101,13 @@ class Speaker:
         wishes = self._desired.wishes or {}
         self.update(dict.fromkeys(wishes, RouteWish("withdraw", "lbctl is stopping")))
         self.heartbeat()
-        # Before the relay's first report, there is no telling what stands.
-        stood = self._view.anything_stands() or not self._view.connected
-        stood |= bool(setup.bgp.graceful_restart) and any(
-            wish.action == "hold" for wish in wishes.values()
-        )
+        # Routes may stand unseen: before the relay's first report, or kept through a restart.
+        unseen = not self._view.connected or setup.bgp.graceful_restart > 0
         if not await self.settled(_WITHDRAWAL_TIME):
             await self.configure(None)
             await self.settled(_WITHDRAWAL_TIME)
-        if stood:
-            await asyncio.sleep(setup.bgp.converge)
+        waited = 0 if unseen else self._view.routeless_for()
+        await asyncio.sleep(max(0, setup.bgp.converge - waited))
 
     def _let_go(self) -> asyncio.Task[None] | None:
         task, self._supervising = self._supervising, None

@@ -98,16 +98,17 @@ class Supervisor:
         due: dict[PeerSetup, float] = {}
         while setup := self._desired.setup:
             now = time.monotonic()
-            stuck = [peer for peer in setup.peers if self._connecting(setup, peer)]
+            stuck = [peer for peer in setup.peers if self._state(setup, peer) != "established"]
             due = {peer: due.get(peer, now + _DIAL_AFTER) for peer in stuck}
-            ripe = [peer for peer in stuck if due[peer] <= now]
+            ripe = [p for p in stuck if due[p] <= now and self._state(setup, p) == "connecting"]
             due.update(dict.fromkeys(ripe, now + _DIAL_AGAIN))
             await asyncio.gather(asyncio.sleep(0.5), *(self._dial(setup, peer) for peer in ripe))
 
-    def _connecting(self, setup: Setup, peer: PeerSetup) -> bool:
+    def _state(self, setup: Setup, peer: PeerSetup) -> str | None:
         session = self._view.sessions.get(setup.session(peer))
-        return session is not None and session["state"] == "connecting"
+        return session["state"] if session else None
 
     async def _dial(self, setup: Setup, peer: PeerSetup) -> None:
-        if (obstacle := await dial.obstacle(peer)) and self._connecting(setup, peer):
+        obstacle = await dial.obstacle(peer)
+        if obstacle and self._state(setup, peer) in ("connecting", "opening"):
             self._view.note_error(setup.session(peer), obstacle)

@@ -1,11 +1,14 @@
 """What the daemon knows of peers and routes, for status and for the log."""
 
 import logging
+import math
+import time
 from collections.abc import Mapping
 
 from lbctl.addresses import Address, canonical_order, parse_address
 from lbctl.api.types import PeerStatus, RouteStatus
 from lbctl.bgp.client import Desired
+from lbctl.bgp.dial import HANGS_UP
 from lbctl.bgp.endings import explain
 from lbctl.bgp.protocol import Outcome, Report, SessionReport
 from lbctl.bgp.setup import PeerSetup, Setup
@@ -30,9 +33,12 @@ class View:
         self._outcomes: dict[Address, Outcome] = {}
         self._errors: dict[str, str] = {}
         self._ending: str | None = None
+        self._stood_at = -math.inf
 
-    def anything_stands(self) -> bool:
-        return "announced" in self._outcomes.values()
+    def routeless_for(self) -> float:
+        """Seconds since a route last stood."""
+        self._note_standing()
+        return time.monotonic() - self._stood_at
 
     def take(self, report: Report) -> None:
         self.connected, self.settled, self._ending = True, report["settled"], report["ending"]
@@ -41,13 +47,17 @@ class View:
             if session != before.get(name):
                 self._note_session(name, before.get(name), session)
         self._errors = {name: why for name, why in self._errors.items() if name in self.sessions}
+        self._note_standing()
         self._note_routes(report["routes"])
 
     def lose(self) -> None:
+        self._note_standing()
         self.connected, self.settled, self.sessions, self._outcomes = False, None, {}, {}
 
     def note_error(self, name: str, error: str) -> None:
-        if self._errors.get(name) != error:
+        known = self._errors.get(name, "")
+        # Routers also hang up for a while after a NOTIFICATION, which says more.
+        if error != known and not (error == HANGS_UP and "NOTIFICATION" in known):
             self._errors[name] = error
             peer = name.split()[0]
             log(logging.WARNING, f"BGP peer {peer}: {error}", peer=peer, error=error)
@@ -98,6 +108,10 @@ class View:
             return f"no peer accepts IPv{version} routes; enable that family on the router"
         return "waiting for ExaBGP"
 
+    def _note_standing(self) -> None:
+        if "announced" in self._outcomes.values():
+            self._stood_at = time.monotonic()
+
     def _note_session(self, name: str, old: SessionReport | None, new: SessionReport) -> None:
         peer, up = name.split()[0], new["state"] == "established"
         was_up = old is not None and old["state"] == "established"
@@ -106,7 +120,7 @@ class View:
         if was_up and renewed and error:
             self._errors[name] = error
             log(logging.WARNING, f"BGP peer {peer} is down: {error}", peer=peer, error=error)
-        elif error and new["state"] == "connecting":
+        elif error and not up and (old is None or old["ended_by"] != new["ended_by"]):
             self.note_error(name, error)
         if up and (renewed or not was_up):
             self._errors.pop(name, None)

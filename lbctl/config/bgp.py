@@ -102,7 +102,7 @@ class Bgp(Section):
     next_hop: OneOrMany[HostAddress] = ()
     hold_time: Annotated[float, duration("3s", "1h")] = 9.0
     graceful_restart: Annotated[float, duration("0s", "1h")] = 0.0
-    linger: Annotated[float, duration("1s", "1h")] = 10.0
+    linger: Annotated[float, duration("2s", "1h")] = 10.0  # heartbeats are 1s apart
     converge: Annotated[float, duration("0s", "1m")] = 1.0
     communities: Annotated[
         OneOrMany[Annotated[tuple[int, ...], PlainValidator(_community)]], AfterValidator(_few)

@@ -54,7 +54,10 @@ class Session:
     def end(self, now: float, reason: str) -> None:
         if self.up:
             self.since = now
-        self.state, self.ended_by = "connecting", reason
+        # ExaBGP reports a connection that failed as one that was made and then closed.
+        if self.up or reason.startswith("notification"):
+            self.ended_by = reason
+        self.state = "connecting"
         self.unfinished, self.restarting = [], False
 
     def review(self, vip: str, family: str, action: str | None) -> None:
