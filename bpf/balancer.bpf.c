@@ -74,7 +74,7 @@ INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	struct plain_packet packet = {.flow.ipv6 = ipv6};
 
 	if (unlikely(!parse_plain(frame, end, ipv6, &packet)))
-		return balance_any(ctx, 0);
+		return balance_any(ctx, 0, false);
 	struct counters *count = own_counters();
 	if (unlikely(!count))
 		return XDP_PASS;
@@ -92,7 +92,7 @@ INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	                      ipv6};
 	u8 exit = member->exit;
 	if (unlikely(packet.length > member->room || (exit != EXIT_IPV4 && exit != EXIT_IPV6)))
-		return balance_any(ctx, id);
+		return balance_any(ctx, id, false);
 
 	if (unlikely(exit == EXIT_IPV6
 	                     ? !encapsulate(ctx, ETHERNET_BYTES, member, 0, true, &inner)
@@ -105,16 +105,19 @@ INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 SEC("xdp.frags")
 int lbctl_balancer(struct xdp_md *ctx)
 {
+	if (unlikely(state.settings.capturing) && capture_samples())
+		return balance_any(ctx, 0, true);
+
 	struct ethernet *ethernet = frame_start(ctx);
 	void *end = frame_end(ctx);
 
-	if (likely((void *)(ethernet + 1) <= end && !state.settings.capturing)) {
+	if (likely((void *)(ethernet + 1) <= end)) {
 		if (ethernet->type == ETHERTYPE_IPV4)
 			return balance_plain(ctx, ethernet, end, false);
 		if (ethernet->type == ETHERTYPE_IPV6)
 			return balance_plain(ctx, ethernet, end, true);
 	}
-	return balance_any(ctx, 0);
+	return balance_any(ctx, 0, false);
 }
 
 // The daemon runs this to read the connection table's clock.

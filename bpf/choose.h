@@ -107,6 +107,7 @@ INLINE u32 choose_member(u32 service, const struct flow *flow, u8 tcp_flags, str
 			// Most packets leave the cache line clean, so CPUs can share it.
 			if (unlikely(change))
 				WRITE_ONCE(at.entry->detail, at.detail ^ change << STATE_SHIFT);
+			count->events[EVENT_FLOW_HIT]++;
 			return entry_member(at.detail);
 		}
 		count->events[EVENT_FLOW_MOVED]++;

@@ -1,6 +1,7 @@
 // The path for every frame that the common one leaves: parse, classify, act.
 #pragma once
 
+#include "capture.h"
 #include "classify.h"
 #include "handover.h"
 #include "icmp.h"
@@ -99,7 +100,7 @@ INLINE void count_decision(const struct ip_packet *packet, const struct decision
 }
 
 // `member` is the common path's choice, if it got as far as making one.
-OUTLINE int balance_any(struct xdp_md *ctx, u32 member)
+OUTLINE int balance_any(struct xdp_md *ctx, u32 member, u32 sampled)
 {
 	struct ip_packet packet = {};
 	struct decision decision = {.member = member};
@@ -107,6 +108,8 @@ OUTLINE int balance_any(struct xdp_md *ctx, u32 member)
 	decision.verdict = classify(ctx, &packet, &decision);
 	if (decision.verdict == VERDICT_FORWARDED)
 		decision.verdict = classify_exit(&packet, member_at(decision.member));
+	if (sampled)
+		capture(ctx, &decision);
 	int action = act(ctx, &packet, &decision);
 
 	count_decision(&packet, &decision);

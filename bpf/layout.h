@@ -13,6 +13,9 @@ enum limits {
 	CHUNK_BYTES = 1 << 22,
 	CHUNKS = 1 << 10,
 	TABLE_ALIGNMENT = 64,
+	CAPTURE_ON = 1 << 16,
+	CAPTURE_LEASE_TICKS = 3,
+	CAPTURE_BYTES = 2048,
 };
 
 // Every packet ends in exactly one of these.
@@ -41,6 +44,8 @@ enum event {
 	EVENT_TOO_BIG_SENT,
 	EVENT_TOO_BIG_RATE_LIMITED,
 	EVENT_FRAGMENTING_FAILED,
+	EVENT_CAPTURE_LOST,
+	EVENT_FLOW_HIT,
 	EVENT_SLOTS = 32,
 };
 
@@ -110,15 +115,38 @@ struct settings {
 	struct address source_mask[2]; // by family: the bits of the outer source that vary
 	struct flow_timeouts timeouts;
 	u32 icmp_budget; // per CPU and ICMP window
-	u32 capturing;
+	u32 capturing; // zero, or CAPTURE_ON and the tick at which the capture ends unless renewed
 	u64 handover_cookie;
 	u64 ifindex;
+};
+
+// Zero matches anything, in all but `verdicts`.
+struct capture_filter {
+	struct address client;
+	struct address client_mask;
+	struct address backend;
+	u32 verdicts; // a bit for each
+	u32 service;
+	u32 version; // of the client's address
+	u32 one_in;
+	u32 bytes;
+	u32 unused;
+};
+
+// The frame follows, as it arrived.
+struct capture_record {
+	u64 nanoseconds;
+	u32 verdict;
+	u32 service;
+	u32 member;
+	u32 frame_bytes;
 };
 
 struct state {
 	u64 layout_version;
 	struct flow_secret secret;
 	struct settings settings;
+	struct capture_filter capture;
 	u32 tables[SERVICE_IDS]; // where each service's table is, in units of TABLE_ALIGNMENT
 	struct member members[MEMBER_IDS] __attribute__((aligned(64)));
 	struct frontend frontends[FRONTEND_SLOTS];

@@ -3,3 +3,7 @@
 
 class LbctlError(Exception):
     """Its text names the cause and the remedy, and is shown with no traceback."""
+
+
+class NotFound(LbctlError):
+    """A request names something that does not exist."""

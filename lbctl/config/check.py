@@ -62,6 +62,7 @@ class Check(Section):
     timeout: Annotated[float, duration("1ms", "5m")] = 1.0
     rise: Annotated[int, integer(1, 1000)] = 2
     fall: Annotated[int, integer(1, 1000)] = 3
+    max_hold: Annotated[float, duration("0s", "1h")] = 300.0
 
 
 class TcpCheck(Check):

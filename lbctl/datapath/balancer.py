@@ -14,7 +14,7 @@ from lbctl.datapath import flows, layout
 from lbctl.datapath.flows import FlowTable
 from lbctl.datapath.hop import Hop
 from lbctl.datapath.maps import Maps
-from lbctl.datapath.members import OutOfIds
+from lbctl.datapath.members import Mark, OutOfIds
 from lbctl.datapath.programs import Programs, hook
 from lbctl.datapath.writer import Writer
 from lbctl.decide.plan import ServicePlan
@@ -36,7 +36,7 @@ class DataPath:
         self.writer = Writer(self.maps)
         self.native_refusal: str | None = None
         self._pinned = {version: FlowTable.pinned(self.maps, version) for version in (4, 6)}
-        self.programs = Programs(self.maps, self._flow_tables(config))
+        self.programs = Programs(self.maps, self._flow_tables(config, {}))
 
     def configure(
         self,
@@ -46,7 +46,7 @@ class DataPath:
         interface: Link | None,
     ) -> None:
         """Makes a configuration live. Without an interface, the programs are only loaded."""
-        tables = self._flow_tables(config)
+        tables = self._flow_tables(config, self.programs.flows)
         programs = self.programs if tables == self.programs.flows else Programs(self.maps, tables)
         if not self.maps.state.settings.clock_scale:
             self._write_settings(config, interface)
@@ -64,26 +64,27 @@ class DataPath:
         try:
             self.writer.apply(plans, hops)
         except OutOfIds:  # there are IDs for two whole configurations, and no more are in use
-            self.sweep()
+            self.census(mark := self.writer.members.mark())
+            self.release(mark)
             self.writer.apply(plans, hops)
 
-    def sweep(self) -> Census:
-        """Counts the flows, and takes back expired entries and the IDs of removed backends."""
-        if unlisted := self.writer.members.unlisted():
-            self.maps.wait_for_packets()
-        census = self.census()
-        self.writer.members.release(unlisted, set(self.writer.index.services.values()))
-        return census
+    def census(self, mark: Mark | None = None) -> Census:
+        """Counts the flows, and clears the entries that are expired or name a removed backend.
 
-    def census(self) -> Census:
-        """The part of a sweep that any thread may do."""
+        Any thread may call it. With a mark, it prepares for `release` of that mark.
+        """
+        if mark:
+            self.maps.wait_for_packets()  # one that chose a marked member may yet store its flow
         programs, open_flows = self.programs, array("I", bytes(4 * layout.MEMBER_IDS))
         entries = {
             v: table.sweep(programs.clock, open_flows) for v, table in programs.flows.items()
         }
         return Census(entries, open_flows)
 
-    def _flow_tables(self, config: Config) -> dict[int, FlowTable]:
+    def release(self, mark: Mark) -> None:
+        self.writer.members.release(mark, set(self.writer.index.services.values()))
+
+    def _flow_tables(self, config: Config, loaded: Mapping[int, FlowTable]) -> dict[int, FlowTable]:
         """A family's table takes its memory when the family gets its first VIP."""
         capacities = {4: config.flows.capacity, 6: config.flows.ipv6_capacity}
         tables = {}
@@ -92,8 +93,11 @@ class DataPath:
             buckets = flows.buckets_for(capacities[version] or config.flows.capacity)
             if not in_use and (not pinned or pinned.buckets == flows.MIN_BUCKETS):
                 buckets = flows.MIN_BUCKETS
-            loaded = self.programs.flows[version] if hasattr(self, "programs") else None
-            fitting = (table for table in (pinned, loaded) if table and table.buckets == buckets)
+            fitting = (
+                table
+                for table in (pinned, loaded.get(version))
+                if table and table.buckets == buckets
+            )
             tables[version] = next(fitting, None) or FlowTable.create(self.maps, version, buckets)
         return tables
 
@@ -130,6 +134,8 @@ class DataPath:
         )
         settings.timeouts[0][:] = transient, transient, tcp, udp
         settings.timeouts[1][:] = udp, transient, tcp, udp
-        masks = {prefix.version: prefix.hostmask.packed for prefix in config.node.outer_source}
+        masks: dict[int, bytes] = {
+            prefix.version: prefix.hostmask.packed for prefix in config.node.outer_source
+        }
         for index, version in enumerate((4, 6)):
             c.memmove(settings.source_mask[index], masks.get(version, b"").ljust(16, b"\0"), 16)

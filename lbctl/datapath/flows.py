@@ -56,14 +56,14 @@ class FlowTable:
         key = pad(flow.client), pad(flow.vip), ports, PROTOCOL_NUMBERS[flow.protocol]
         row = layout.FlowRow.from_buffer_copy(_ROW.pack(*key, self.version == 6, 0, 0, 0))
         found = native.library().flows_find(self._view(clock), c.byref(row))
-        return next(_entries(bytes(row))) if found else None
+        return next(_entries(bytes(row), lambda _: True)) if found else None
 
-    def entries(self, clock: Clock) -> Iterator[Iterator[Entry]]:
-        """The live flows, a bounded batch at a time."""
+    def entries(self, clock: Clock, of_member: Callable[[int], bool]) -> Iterator[Iterator[Entry]]:
+        """The live flows of the chosen members, a bounded batch at a time."""
         rows = (layout.FlowRow * (_BUCKETS_A_BATCH * layout.WAYS))()
         for first, count in self._batches():
             found = native.library().flows_list(self._view(clock), first, count, rows)
-            yield _entries(c.string_at(rows, found * _ROW.size))
+            yield _entries(c.string_at(rows, found * _ROW.size), of_member)
 
     def sweep(self, clock: Clock, per_member: "array[int]") -> int:
         """Clears what is dead, adds up each member's open flows, and returns the entries left."""
@@ -85,8 +85,10 @@ class FlowTable:
         return c.byref(layout.FlowView(state, self.map.address, mask, clock(), self.version == 6))
 
 
-def _entries(rows: bytes) -> Iterator[Entry]:
+def _entries(rows: bytes, of_member: Callable[[int], bool]) -> Iterator[Entry]:
     for client, vip, ports, protocol, ipv6, member, state, idle in _ROW.iter_unpack(rows):
+        if not of_member(member):
+            continue
         client_port, port = struct.unpack("!HH", ports)
         flow = Flow(
             PROTOCOL_NAMES[protocol], unpad(client, ipv6), client_port, unpad(vip, ipv6), port

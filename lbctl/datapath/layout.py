@@ -11,6 +11,10 @@ FRONTEND_PROBES = 16
 CHUNK_BYTES = 1 << 22
 CHUNKS = 1 << 10
 TABLE_ALIGNMENT = 64
+CAPTURE_ON = 1 << 16
+CAPTURE_LEASE_TICKS = 3
+CAPTURE_BYTES = 2048
+STAMP_MASK = 0xFFF
 VERDICT_SLOTS = 32
 EVENT_SLOTS = 32
 WAYS = 4
@@ -44,6 +48,8 @@ class Event(IntEnum):
     TOO_BIG_SENT = 5
     TOO_BIG_RATE_LIMITED = 6
     FRAGMENTING_FAILED = 7
+    CAPTURE_LOST = 8
+    FLOW_HIT = 9
 
 
 class Exit(IntEnum):
@@ -132,13 +138,37 @@ class Settings(c.Structure):
     ]
 
 
+class CaptureFilter(c.Structure):
+    _fields_ = [
+        ("client", Address),
+        ("client_mask", Address),
+        ("backend", Address),
+        ("verdicts", u32),
+        ("service", u32),
+        ("version", u32),
+        ("one_in", u32),
+        ("bytes", u32),
+        ("unused", u32),
+    ]
+
+
+class CaptureRecord(c.Structure):
+    _fields_ = [
+        ("nanoseconds", u64),
+        ("verdict", u32),
+        ("service", u32),
+        ("member", u32),
+        ("frame_bytes", u32),
+    ]
+
+
 class State(c.Structure):
     _fields_ = [
         ("layout_version", u64),
         ("secret", u64 * 11),
         ("settings", Settings),
+        ("capture", CaptureFilter),
         ("tables", u32 * SERVICE_IDS),
-        ("_padding", u8 * 8),
         ("members", Member * MEMBER_IDS),
         ("frontends", Frontend * FRONTEND_SLOTS),
         ("services", ServiceRecord * SERVICE_IDS),

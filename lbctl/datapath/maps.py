@@ -13,6 +13,7 @@ from lbctl.kernel.bpf import Map, MapType, Shape
 _CHUNK = bpf.array_of(layout.Chunk)
 _DATAGRAMS = Shape(MapType.LRU_HASH, 40, 24, 16384)
 _MTU_REPORTS = Shape(MapType.RINGBUF, 0, 0, 1 << 16)
+_CAPTURES = Shape(MapType.RINGBUF, 0, 0, 1 << 21)
 
 
 class Maps:
@@ -25,6 +26,7 @@ class Maps:
         self.counters = self._open("counters", bpf.array_of(layout.Counters, bpf.possible_cpus()))
         self.datagrams = self._open("datagrams", _DATAGRAMS)
         self.mtu_reports = self._open("mtu_reports", _MTU_REPORTS)
+        self.captures = self._open("captures", _CAPTURES)
         self.chunks = [self._open("chunk0", _CHUNK)]
         self._chunk_index = self._open(
             "chunks", Shape(MapType.ARRAY_OF_MAPS, 4, 4, layout.CHUNKS), inner=self.chunks[0]
@@ -41,6 +43,7 @@ class Maps:
             "chunks": self._chunk_index,
             "datagrams": self.datagrams,
             "mtu_reports": self.mtu_reports,
+            "captures": self.captures,
         }
 
     def add_chunk(self) -> None:

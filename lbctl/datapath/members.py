@@ -5,7 +5,7 @@ All of this bookkeeping is recovered from the records, so a new daemon carries o
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from lbctl.addresses import PROTOCOL_NUMBERS, Address, Protocol, pad, unpad
 from lbctl.datapath import layout
@@ -20,6 +20,11 @@ _STANDING = struct.Struct("HHB?2x")  # and its last
 _MIN_ROOM = {4: 576 - HEADER_BYTES[4], 6: 576}
 
 
+# The unlisted members at one moment, each with a token of that unlisting. A member that has been
+# listed again since, however briefly, has another token or none.
+Mark = Mapping[int, object]
+
+
 class OutOfIds(Exception):
     pass
 
@@ -32,14 +37,14 @@ class Members:
         self._counters = counters
         self.service_ids = {r.name.decode(): n for n, r in enumerate(self._services) if r.name}
         self.ids: dict[int, dict[Address, int]] = {n: {} for n in self.service_ids.values()}
-        self._unlisted: set[int] = set()
+        self._unlisted: dict[int, object] = {}
         self.high_water = 1  # no member has an ID this high
         for member, standing in enumerate(self._words[_WORDS - 1 :: _WORDS]):
             if standing:
                 self.ids[self._records[member].service][self.address(member)] = member
                 self.high_water = member + 1
                 if not self._records[member].listed:
-                    self._unlisted.add(member)
+                    self._unlisted[member] = object()
         self._free = [n for n in range(1, self.high_water) if not self._records[n].service]
         self._free_services = [n for n in range(layout.SERVICE_IDS - 1, 0, -1) if n not in self.ids]
 
@@ -82,7 +87,7 @@ class Members:
                 raise OutOfIds
             self.route(member, address, Hop(problem="not looked up yet"))
             self._store(member, _WORDS - 1, _STANDING.pack(0, service, 0, False))
-            self._unlisted.add(member)
+            self._unlisted[member] = object()
             self.ids[service][address] = member
         return member
 
@@ -104,27 +109,27 @@ class Members:
         keeps = service if keeps_flows else 0
         standing = _STANDING.pack(keeps, service, PROTOCOL_NUMBERS[protocol], True)
         self._store(member, _WORDS - 1, standing)
-        self._unlisted.discard(member)
+        self._unlisted.pop(member, None)
 
     def unlist(self, member: int) -> None:
         record = self._records[member]
         self._store(member, _WORDS - 1, _STANDING.pack(0, record.service, record.protocol, False))
-        self._unlisted.add(member)
+        self._unlisted[member] = object()
 
     def listed(self, service: int) -> Iterator[tuple[Address, int]]:
         return ((a, n) for a, n in self.ids[service].items() if n not in self._unlisted)
 
-    def unlisted(self) -> set[int]:
-        return set(self._unlisted)
+    def mark(self) -> Mark:
+        return dict(self._unlisted)
 
-    def release(self, swept: set[int], services_in_use: set[int]) -> None:
+    def release(self, swept: Mark, services_in_use: set[int]) -> None:
         """Takes back the IDs that nothing names any more."""
-        for member in swept & self._unlisted:
+        for member in [n for n, token in swept.items() if self._unlisted.get(n) is token]:
             service = self._records[member].service
             del self.ids[service][self.address(member)]
             self._counters.retire(member, service)
             self._store(member, _WORDS - 1, bytes(8))
-            self._unlisted.remove(member)
+            del self._unlisted[member]
             self._free.append(member)
         for name, service in list(self.service_ids.items()):
             if not self.ids[service] and service not in services_in_use:

@@ -46,10 +46,6 @@ class NextHops:
         self.hops: Mapping[Address, Hop] = {}
         self.generation = 0  # rises when a link, an address or a route changes
 
-    def close(self) -> None:
-        for each in (self.events, self._netlink, self._finder):
-            each.close()
-
     def track(self, config: Config, addresses: frozenset[Address]) -> None:
         """Follows these backends from now on, and gives new neighbours a moment to answer."""
         self.poll()
@@ -67,9 +63,6 @@ class NextHops:
 
     def tend(self) -> None:
         self._neighbours.tend()
-
-    def find_route(self, address: Address, device: int = 0) -> Route | str:
-        return self._finder.find(address, device)
 
     def poll(self) -> None:
         """Takes in what the kernel has announced."""

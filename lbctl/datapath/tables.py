@@ -59,7 +59,12 @@ class Tables:
         (index,) = struct.unpack_from("H", chunk, ids + 4 * self._header(place).members + 2 * slot)
         return int(struct.unpack_from("I", chunk, ids + 4 * index)[0])
 
-    def reclaim(self) -> None:
+    def reclaim_if_short(self) -> None:
+        """For idle moments, so that the next change need not wait for space."""
+        if max(map(len, self._gaps), default=0) < _UNITS_A_CHUNK // 2:
+            self._reclaim()
+
+    def _reclaim(self) -> None:
         """Frees the space of replaced tables, once no packet can be reading them."""
         if self._has_garbage:
             self._maps.wait_for_packets()
@@ -72,7 +77,7 @@ class Tables:
                     self._gaps[index] = gap[units:]
                     return gap.start
             if self._has_garbage:
-                self.reclaim()
+                self._reclaim()
             else:
                 self._maps.add_chunk()
                 end = len(self._maps.chunks) * _UNITS_A_CHUNK

@@ -6,12 +6,12 @@ from typing import Literal
 
 from lbctl.addresses import Address
 from lbctl.config.service import Backend, Service
+from lbctl.decide.health import Health, Standing
 from lbctl.decide.plan import MemberPlan, ServicePlan
 
 SLOW_START_STEPS = 10
 LONG_AGO = 0.0
 
-Health = Literal["unknown", "up", "down"]
 Condition = Literal["healthy", "starting", "failing", "empty"]
 Role = Literal["serving", "warming", "standby", "draining", "out"]
 
@@ -37,10 +37,15 @@ class _Selection:
 
 
 def decide(
-    service: Service, health: Mapping[Address, Health], good: GoodSet, hash_seed: int, now: float
+    service: Service,
+    standings: Mapping[Address, Standing],
+    good: GoodSet,
+    hash_seed: int,
+    now: float,
 ) -> Membership:
-    """A backend that `health` leaves out is up. `good` is from the last decision, if any."""
-    selection = _select(service, health, good)
+    """A backend that `standings` leaves out is up. `good` is from the last decision, if any."""
+    health = {address: standing.health for address, standing in standings.items()}
+    selection = _select(service, health, good, _last_to_fall(service, standings))
     if selection.condition == "healthy":
         # With nothing serving beside it, a backend has nothing to fade in against.
         joined = now if any(address in good for address in selection.serving) else LONG_AGO
@@ -68,7 +73,19 @@ def decide(
     return Membership(plan, selection.condition, selection.reason, tuple(roles), good, review_at)
 
 
-def _select(service: Service, health: Mapping[Address, Health], good: GoodSet) -> _Selection:
+def _last_to_fall(service: Service, standings: Mapping[Address, Standing]) -> set[Address]:
+    """Checks are staggered, so one fault fells backends one by one over a round. Without these,
+    the last good set would be whichever backend happened to be checked last."""
+    fallen = {address: each.since for address, each in standings.items() if each.fell}
+    if not fallen or not service.check:
+        return set()
+    start = max(fallen.values()) - max(service.check.interval, service.check.timeout)
+    return {address for address, since in fallen.items() if since >= start}
+
+
+def _select(
+    service: Service, health: Mapping[Address, Health], good: GoodSet, last_to_fall: set[Address]
+) -> _Selection:
     willing = [backend for backend in service.backends if backend.weight and not backend.drain]
     if not willing:
         return _Selection([], "empty", "no backend takes new flows")
@@ -92,6 +109,7 @@ def _select(service: Service, health: Mapping[Address, Health], good: GoodSet) -
         return _Selection([], "failing", tally)
 
     kept = [backend.address for backend in willing if backend.address in good]
+    kept += [address for address in first_choice if address in last_to_fall]
     untried = [address for address in first_choice if health.get(address) == "unknown"]
     serving = list(dict.fromkeys(kept + passing)) or untried or first_choice
     return _Selection(serving, "failing", f"{tally}; fail static: forwarding to the last good set")

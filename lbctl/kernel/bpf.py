@@ -50,6 +50,12 @@ class Handle:
         self.fd = fd
         self.close = weakref.finalize(self, os.close, fd)
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     @classmethod
     def pinned(cls, path: Path) -> Self | None:
         try:

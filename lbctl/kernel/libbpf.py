@@ -4,7 +4,7 @@ import ctypes as c
 import os
 from collections import deque
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from lbctl.errors import LbctlError
 
@@ -66,7 +66,7 @@ def call_for_pointer(name: str, *arguments: Any) -> c.c_void_p:
 class Options(c.Structure):
     """libbpf's option structs start with their own size, and may stop after any field."""
 
-    _fields_ = [("sz", c.c_size_t)]
+    _fields_: ClassVar[list[tuple[str, Any]]] = [("sz", c.c_size_t)]
 
     def __init__(self, **values: Any) -> None:
         super().__init__(sz=c.sizeof(self), **values)

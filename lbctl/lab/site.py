@@ -1,4 +1,4 @@
-"""The lab's network: a router with a client on one link, balancers on a second, backends on a third.
+"""The lab's network: a router with one link each for the client, balancers and backends.
 
 client ── 198.51.100.0/24, 2001:db8:c::/64 ─┐
 lb1 …  ── 192.0.2.0/24,    2001:db8:a::/64 ─┼─ router (.1 and ::1 on each)

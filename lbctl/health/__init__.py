@@ -1,0 +1,1 @@
+"""Health checks: the probes, and the monitor that runs them."""

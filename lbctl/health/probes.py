@@ -1,0 +1,66 @@
+"""One function for each kind of check. It returns what it saw, or raises Unhealthy."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from lbctl.config.check import Check, TcpCheck, UdpCheck
+from lbctl.health.command import probe_command
+from lbctl.health.dns import probe_dns
+from lbctl.health.grpc import probe_grpc
+from lbctl.health.http import probe_http
+from lbctl.health.target import (
+    MAX_ANSWER_BYTES,
+    Inconclusive,
+    Target,
+    Unhealthy,
+    is_local,
+    printable,
+)
+
+
+async def probe_tcp(check: TcpCheck, target: Target) -> str:
+    (await target.connect()).close()
+    return "connected"
+
+
+async def probe_udp(check: UdpCheck, target: Target) -> str:
+    loop, expected = asyncio.get_running_loop(), check.expect_hex or check.expect.encode()
+    with await target.connect(socket.SOCK_DGRAM) as connection:
+        await loop.sock_sendall(connection, check.send_hex or check.send.encode())
+        answer = await loop.sock_recv(connection, MAX_ANSWER_BYTES)
+    if expected not in answer:
+        raise Unhealthy(f'the answer "{printable(answer, 40)}" lacks the expected text')
+    return "answered"
+
+
+_PROBES: dict[str, Callable[[Any, Target], Awaitable[str]]] = {
+    "tcp": probe_tcp,
+    "http": probe_http,
+    "https": probe_http,
+    "udp": probe_udp,
+    "dns": probe_dns,
+    "grpc": probe_grpc,
+    "command": probe_command,
+}
+
+
+async def probe(check: Check, target: Target) -> str:
+    """Takes one timeout at most. Raises only Unhealthy or Inconclusive."""
+    try:
+        async with asyncio.timeout(check.timeout):
+            return await _PROBES[check.type](check, target)
+    except TimeoutError:
+        raise Unhealthy(f"timed out after {check.timeout:g}s") from None
+    except asyncio.IncompleteReadError:
+        raise Unhealthy("the connection closed in mid-answer") from None
+    except ssl.SSLCertVerificationError as error:
+        raise Unhealthy(f"TLS certificate: {printable(error.verify_message)}") from None
+    except ssl.SSLError as error:
+        raise Unhealthy(f"TLS: {printable(error.reason or str(error))}") from None
+    except OSError as error:
+        cause = os.strerror(error.errno).lower() if error.errno else "connection closed"
+        raise (Inconclusive if is_local(error) else Unhealthy)(cause) from None

@@ -1,0 +1,113 @@
+"""Where one probe goes, and the sockets that take it there."""
+
+import asyncio
+import errno
+import socket
+import ssl
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+from lbctl.addresses import Address, Protocol
+from lbctl.config.check import TlsOptions
+
+MAX_ANSWER_BYTES = 1 << 16
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_LOCAL_ERRORS = frozenset(
+    getattr(errno, name)
+    for name in (
+        *("EMFILE", "ENFILE", "ENOMEM", "ENOBUFS", "EADDRNOTAVAIL", "EADDRINUSE"),
+        *("EAGAIN", "ENETDOWN", "ENODEV", "ENOSPC"),
+    )
+)
+
+
+class Unhealthy(Exception):
+    """The backend failed the probe."""
+
+
+class Inconclusive(Exception):
+    """The balancer could not make the probe, which says nothing about the backend."""
+
+
+def is_local(error: OSError) -> bool:
+    return not isinstance(error, ssl.SSLError) and error.errno in _LOCAL_ERRORS
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    backend: Address
+    vip: Address
+    port: int
+    protocol: Protocol
+    priority: int = 0  # tells bpf/probe.bpf.c the member; zero for the backend's own address
+    device: str = ""  # keeps a tunnel probe on the interface where that program is
+
+    @property
+    def address(self) -> Address:
+        return self.vip if self.priority else self.backend
+
+    async def connect(self, kind: int = socket.SOCK_STREAM) -> socket.socket:
+        family = socket.AF_INET6 if self.address.version == 6 else socket.AF_INET
+        opened = socket.socket(family, kind | socket.SOCK_NONBLOCK)
+        try:
+            # All of a service's probes go to one address, and would use up the ports in TIME_WAIT.
+            opened.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            if self.priority:
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_PRIORITY, self.priority)
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self.device.encode())
+            await asyncio.get_running_loop().sock_connect(opened, (str(self.address), self.port))
+        except BaseException:
+            opened.close()
+            raise
+        return opened
+
+    @asynccontextmanager
+    async def stream(
+        self, tls: TlsOptions | None = None, host: str | None = None, alpn: str = "http/1.1"
+    ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+        context = tls_context(tls.verify, tls.ca_file, alpn) if tls else None
+        name = (tls.sni or _without_port(host or str(self.vip))) if tls else None
+        reader, writer = await asyncio.open_connection(
+            sock=await self.connect(), ssl=context, server_hostname=name, limit=MAX_ANSWER_BYTES
+        )
+        try:
+            yield reader, writer
+        finally:
+            writer.transport.abort()
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.vip}]" if self.vip.version == 6 else str(self.vip)
+
+
+@lru_cache(maxsize=256)
+def tls_context(verify: bool, ca_file: str | None, alpn: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols([alpn])
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+    # The system's bundle is named, since loading it by default hides a failure to open it.
+    if not (bundle := ca_file or ssl.get_default_verify_paths().cafile):
+        context.load_default_certs()
+        return context
+    try:
+        context.load_verify_locations(bundle)
+    except OSError as error:
+        raise Inconclusive(f"cannot load certificates from {bundle}: {error.strerror}") from None
+    return context
+
+
+def _without_port(host: str) -> str:
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0] if host.count(":") == 1 else host
+
+
+def printable(text: bytes | str, most: int = 120) -> str:
+    """What a backend said, made safe for a log line and a terminal."""
+    decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
+    return "".join(c if c.isprintable() else " " for c in decoded[:most]).strip()

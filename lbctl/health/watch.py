@@ -1,0 +1,116 @@
+"""Probes one backend with one check, again and again."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lbctl.addresses import Address, Protocol
+from lbctl.config.check import Check
+from lbctl.decide import health
+from lbctl.decide.health import Standing
+from lbctl.health.probes import probe
+from lbctl.health.stalls import StallMeter
+from lbctl.health.target import Inconclusive, Target, Unhealthy
+
+VIPS_A_ROUND = 4
+_FIRST_PROBES_A_SECOND = 2000
+
+log = logging.getLogger("lbctl")
+
+
+class Subject(NamedTuple):
+    """Services whose subjects are equal share one watch."""
+
+    check: Check
+    backend: Address
+    vips: tuple[Address, ...]
+    port: int
+    protocol: Protocol
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    aim: Callable[["Watch", Address], Target]  # may raise Unhealthy or Inconclusive
+    report: Callable[["Watch", Standing, float], None]  # the standing before, and the seconds taken
+    stalls: StallMeter
+    commands: asyncio.Semaphore
+
+
+class Watch:
+    __slots__ = ("_around", "_next", "_offset", "obstacle", "services", "standing", "subject")
+
+    def __init__(
+        self, subject: Subject, standing: Standing, around: Surroundings, crowd: int
+    ) -> None:
+        """Starts are staggered; the first result comes within a second unless `crowd` is large."""
+        self.subject, self.standing, self._around = subject, standing, around
+        self.services: list[str] = []
+        self.obstacle: str | None = None  # why the last round could not probe some VIP
+        self._offset = 0
+        interval = subject.check.interval
+        wait = random.uniform(0, min(interval, max(1, crowd / _FIRST_PROBES_A_SECOND)))
+        self._next: asyncio.TimerHandle | asyncio.Task[None]
+        self._next = asyncio.get_running_loop().call_later(wait, self._start, True)
+
+    def stop(self) -> None:
+        self._next.cancel()
+
+    def _start(self, first: bool = False) -> None:
+        self._next = asyncio.create_task(self._round(first))
+
+    async def _round(self, first: bool) -> None:
+        loop, check = asyncio.get_running_loop(), self.subject.check
+        began, before = loop.time(), self.standing
+        try:
+            self._conclude(await self._probe_some())
+            self._around.report(self, before, loop.time() - began)
+        except Exception:
+            log.exception("the check of %s failed unexpectedly", self.subject.backend)
+        # The second probe spreads the watches over the whole of a long interval.
+        spread = random.uniform(0.1, 1) if first and check.interval > 1 else 1
+        self._next = loop.call_at(began + check.interval * spread, self._start)
+
+    async def _probe_some(self) -> list[str | Exception]:
+        vips = self.subject.vips
+        if len(vips) == 1:
+            return [await self._probe(vips[0])]
+        chosen = (vips[self._offset :] + vips[: self._offset])[:VIPS_A_ROUND]
+        return await asyncio.gather(*map(self._probe, chosen))
+
+    async def _probe(self, vip: Address) -> str | Exception:
+        check, around = self.subject.check, self._around
+        try:
+            if check.type != "command":
+                return await self._probe_fairly(around.aim(self, vip))
+            async with around.commands:
+                return await self._probe_fairly(around.aim(self, vip))
+        except Unhealthy as failure:
+            return Unhealthy(f"{vip}: {failure}" if len(self.subject.vips) > 1 else str(failure))
+        except Inconclusive as obstacle:
+            return obstacle
+
+    async def _probe_fairly(self, target: Target) -> str:
+        check, stalls = self.subject.check, self._around.stalls
+        before = stalls.total()
+        try:
+            return await probe(check, target)
+        except Unhealthy:
+            if stalls.total() - before > check.timeout / 2:
+                raise Inconclusive("the balancer stalled during the probe") from None
+            raise
+
+    def _conclude(self, results: list[str | Exception]) -> None:
+        """One VIP that fails fails the backend, and stays among those probed until it passes."""
+        check, now = self.subject.check, time.time()
+        self.obstacle = next((str(r) for r in results if isinstance(r, Inconclusive)), None)
+        if failure := next((r for r in results if isinstance(r, Unhealthy)), None):
+            self.standing = health.after_failure(self.standing, check, str(failure), now)
+            return
+        if detail := next((r for r in results if isinstance(r, str)), None):
+            self.standing = health.after_pass(self.standing, check, detail, now)
+        if self.standing.health != "down":
+            self._offset = (self._offset + VIPS_A_ROUND) % len(self.subject.vips)
