@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ VERSION = 1
 MAX_SERVICES = 4096
 MAX_MEMBERS = 131_000
 SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
+SERVICE_NAME_REMEDY = 'name it with up to 63 letters, digits, "_", "." and "-"'
 TOP_KEYS = ("version", "node", "flows", "metrics", "service", "bgp")
 
 S = TypeVar("S", bound=Section)
@@ -53,11 +54,9 @@ def parse(content: str, source: str) -> Config:
 
 
 def validate(data: Mapping[str, Any], source: str) -> Config:
-    """Raises ConfigError with every problem. A service that is a Service already is kept."""
+    """Raises ConfigError with every problem."""
     problems = [unknown_key([key], data[key], TOP_KEYS) for key in data if key not in TOP_KEYS]
-    if str(data.get("version", VERSION)) != str(VERSION):
-        remedy = f"this release reads version {VERSION}; upgrade lbctl"
-        raise ConfigError(source, [problem(["version"], data["version"], remedy)])
+    require_version(data, source)
     node = _section(Node, data.get("node", {}), ["node"], problems)
     flows = _section(Flows, data.get("flows", {}), ["flows"], problems)
     metrics = _section(Metrics, data.get("metrics", {}), ["metrics"], problems)
@@ -67,6 +66,20 @@ def validate(data: Mapping[str, Any], source: str) -> Config:
     if problems or not (node and flows and metrics):
         raise ConfigError(source, problems)
     return Config(node, flows, metrics, services, bgp)
+
+
+def require_version(data: Mapping[str, Any], source: str) -> None:
+    if str(data.get("version", VERSION)) != str(VERSION):
+        remedy = f"this release reads version {VERSION}; upgrade lbctl"
+        raise ConfigError(source, [problem(["version"], data["version"], remedy)])
+
+
+def with_services(config: Config, tables: object, source: str) -> Config:
+    problems: list[str] = []
+    services = _services(tables, problems)
+    if problems := [*problems, *_conflicts(services)]:
+        raise ConfigError(source, problems)
+    return replace(config, services=services)
 
 
 def _section(kind: type[S], data: object, path: KeyPath, problems: list[str]) -> S | None:
@@ -89,8 +102,7 @@ def _services(tables: object, problems: list[str]) -> dict[str, Service]:
     services = {}
     for name, table in tables.items():
         if not re.fullmatch(SERVICE_NAME, name):
-            remedy = 'name it with up to 63 letters, digits, "_", "." and "-"'
-            problems.append(problem(["service", name], {}, remedy))
+            problems.append(problem(["service", name], {}, SERVICE_NAME_REMEDY))
         if service := _section(Service, table, ["service", name], problems):
             services[name] = service
     return services

@@ -39,6 +39,13 @@ def decode(content: bytes, source: str | Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def encode_like(text: str, original: bytes) -> bytes:
+    """With the original's encoding and line ends."""
+    encoding = encoding_of(original)
+    crlf = "\r\n" in original[:4096].decode(encoding, errors="ignore")
+    return (text.replace("\n", "\r\n") if crlf else text).encode(encoding)
+
+
 def parse_toml(text: str, source: str | Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)

@@ -1,0 +1,116 @@
+"""A configuration's text while it is being edited, with its comments and layout kept.
+
+tomlkit needs seconds for a large file, so the text is cut at its table headers and only the
+services that change are parsed. A file that cannot be cut safely is edited whole.
+"""
+
+import re
+import tomllib
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import tomlkit
+
+from lbctl.config import schema
+from lbctl.config.schema import Config
+
+Table = MutableMapping[str, Any]
+
+_KEY = r"""(?:[\w-]+|"[^"\\\n]*"|'[^'\n]*')"""
+_HEADER = re.compile(rf"\n[ \t]*\[\[?[ \t]*({_KEY})(?:[ \t]*\.[ \t]*({_KEY}))?")
+
+
+@dataclass
+class _Block:
+    service: str | None
+    text: str
+
+
+class Draft:
+    def __init__(self, text: str, config: Config) -> None:
+        self._config = config
+        self._changed: set[str] = set()
+        self._blocks = _cut(text)
+        owners = [block.service for block in self._blocks if block.service]
+        self._whole = '"""' in text or "'''" in text or sorted(owners) != sorted(config.services)
+        if self._whole:
+            self._blocks = [_Block(None, text)]
+        self._by_service = {block.service: block for block in self._blocks}
+
+    @contextmanager
+    def service(self, name: str) -> Iterator[Table]:
+        with self._document(name) as document:
+            yield document["service"][name]
+
+    def has_comments(self, name: str) -> bool:
+        return self._whole or "#" in self._by_service[name].text
+
+    def put_service(self, name: str, text: str) -> None:
+        """Adds a service, or replaces one without comments. `text` is its whole table."""
+        self._changed.add(name)
+        if self._whole:
+            with self._document(name) as document:
+                services = document.setdefault("service", tomlkit.table(is_super_table=True))
+                services[name] = tomlkit.parse(text).unwrap()["service"][name]
+        elif name in self._by_service:
+            self._by_service[name].text = text.strip("\n") + "\n\n"
+        else:
+            self._blocks[-1].text = self._blocks[-1].text.rstrip("\n") + "\n\n"
+            self._by_service[name] = _Block(name, text.strip("\n") + "\n")
+            self._blocks.append(self._by_service[name])
+
+    def remove_service(self, name: str) -> None:
+        self._changed.add(name)
+        if self._whole:
+            with self._document(name) as document:
+                del document["service"][name]
+            return
+        # Comments that stand apart after the table are about what follows, or about the file.
+        block = self._by_service.pop(name)
+        tail = re.search(r"\n\n((?:[ \t]*#.*\n+)+)\Z", block.text)
+        block.service, block.text = None, tail[1] if tail else ""
+
+    def text_of(self, name: str) -> str | None:
+        return None if self._whole else self._by_service[name].text
+
+    def finish(self, source: str) -> tuple[str, Config]:
+        """The new text and what it means. Raises ConfigError if that is not valid."""
+        text, config = "".join(block.text for block in self._blocks), self._config
+        if self._whole:
+            return text, schema.parse(text, source)
+        services: dict[str, object] = {}
+        for block in self._blocks:
+            if block.service in self._changed:
+                services.update(tomllib.loads(block.text)["service"])
+            elif block.service:
+                services[block.service] = config.services[block.service]
+        return text, schema.with_services(config, services, source)
+
+    @contextmanager
+    def _document(self, name: str) -> Iterator[Any]:
+        block = self._by_service[None if self._whole else name]
+        document = tomlkit.parse(block.text)
+        yield document
+        block.text = tomlkit.dumps(document)
+        self._changed.add(name)
+
+
+def _cut(text: str) -> list[_Block]:
+    """Comment lines straight above a header go with it."""
+    starts: list[tuple[int, str | None]] = [(0, None)]
+    for header in _HEADER.finditer("\n" + text):
+        first, second = (key and key.strip("\"'") for key in header.groups())
+        service = second if first == "service" else None
+        if service != starts[-1][1]:
+            start = header.start()
+            while start > starts[-1][0]:
+                previous = text.rfind("\n", 0, start - 1) + 1
+                if not text[previous:start].lstrip(" \t").startswith("#"):
+                    break
+                start = previous
+            starts.append((start, service))
+    ends = [*starts, (len(text), None)]
+    return [_Block(service, text[start:end]) for (start, service), (end, _) in pairwise(ends)]

@@ -1,0 +1,193 @@
+"""The edits that commands make to a configuration."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+from tomlkit.items import AoT, Array
+
+from lbctl.addresses import Address, parse_address
+from lbctl.config import schema, text
+from lbctl.config.draft import Draft, Table
+from lbctl.config.problems import ConfigError, unknown_key
+from lbctl.config.schema import Config
+from lbctl.config.service import Backend, Service
+from lbctl.errors import LbctlError, NotFound
+
+Values = Mapping[str, Any]
+
+
+def require_service(config: Config, name: str) -> Service:
+    if name not in config.services:
+        nearest = difflib.get_close_matches(name, config.services, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "see: lbctl service list"
+        raise NotFound(f"there is no service {name!r}; {hint}")
+    return config.services[name]
+
+
+def require_backend(config: Config, name: str, address: Address) -> None:
+    if address not in require_service(config, name).addresses:
+        raise NotFound(f"service {name} has no backend {address}; see: lbctl backend list {name}")
+
+
+class Editor:
+    def __init__(self, content: str, config: Config) -> None:
+        self._config = config
+        self.draft = Draft(content, config)
+
+    def add_service(self, name: str, values: Values) -> None:
+        if name in self._config.services:
+            raise LbctlError(f"service {name} exists already; change it with: lbctl service set")
+        if not re.fullmatch(schema.SERVICE_NAME, name):
+            raise LbctlError(f"{name!r} cannot name a service; {schema.SERVICE_NAME_REMEDY}")
+        self.draft.put_service(name, _service_text(name, values))
+
+    def set_service(self, name: str, values: Values) -> None:
+        require_service(self._config, name)
+        with self.draft.service(name) as table:
+            _update_service(table, values)
+
+    def remove_service(self, name: str) -> None:
+        require_service(self._config, name)
+        self.draft.remove_service(name)
+
+    def add_backend(self, name: str, address: Address, values: Values) -> None:
+        if address in require_service(self._config, name).addresses:
+            raise LbctlError(f"{address} is in {name} already; change it with: lbctl backend set")
+        with self.draft.service(name) as table:
+            _append(_backends(table), _with({"address": str(address)}, values))
+
+    def set_backend(self, name: str, address: Address, values: Values) -> None:
+        require_backend(self._config, name, address)
+        with self.draft.service(name) as table:
+            backends = _backends(table)
+            index = _addresses(backends).index(address)
+            _replace(backends, index, _with(_as_table(backends[index].unwrap()), values))
+
+    def remove_backend(self, name: str, address: Address) -> None:
+        require_backend(self._config, name, address)
+        with self.draft.service(name) as table:
+            backends = _backends(table)
+            del backends[_addresses(backends).index(address)]
+
+    def replace_services(self, content: str, source: str) -> None:
+        """Takes the services of another file. Its other tables are not used."""
+        data = text.parse_toml(content, source)
+        if unknown := [key for key in data if key not in schema.TOP_KEYS]:
+            raise ConfigError(source, [unknown_key([k], data[k], schema.TOP_KEYS) for k in unknown])
+        schema.require_version(data, source)
+        wanted = schema.with_services(self._config, data.get("service", {}), source)
+        theirs, ours = Draft(content, wanted), self._config.services
+        for name in ours.keys() - wanted.services.keys():
+            self.draft.remove_service(name)
+        for name, service in wanted.services.items():
+            if ours.get(name) == service:
+                continue
+            values = data["service"][name]
+            if name in ours and self.draft.has_comments(name):
+                with self.draft.service(name) as table:
+                    _update_service(table, dict.fromkeys(table) | values)
+            else:
+                self.draft.put_service(name, theirs.text_of(name) or _service_text(name, values))
+
+
+def _service_text(name: str, values: Values) -> str:
+    table = tomlkit.table()
+    _update_service(table, values)
+    return tomlkit.dumps({"service": {name: table}})
+
+
+def _update_service(table: Table, values: Values) -> None:
+    for key, value in values.items():
+        if value is None:
+            table.pop(key, None)
+        elif key == "backends" and isinstance(value, list):
+            _merge_backends(_backends(table), value)
+        elif isinstance(value, dict) and isinstance(table.get(key), dict):
+            _replace_keys(table[key], value)
+        elif table.get(key) != value:
+            table[key] = _item(value)
+
+
+def _replace_keys(table: Table, values: Values) -> None:
+    for key in table.keys() - values.keys():
+        del table[key]
+    table.update({key: _item(value) for key, value in values.items() if table.get(key) != value})
+
+
+def _item(value: Any) -> Any:
+    """Refuses what JSON can say and TOML cannot."""
+    try:
+        holder = tomlkit.array()
+        holder.append(value)
+        tomllib.loads("key = " + holder.as_string())
+    except (ValueError, TypeError):
+        raise LbctlError(f"{value!r} cannot be written in the configuration") from None
+    return holder[0]
+
+
+def _backends(table: Table) -> Array | AoT:
+    if not isinstance(table.get("backends"), Array | AoT):
+        single = table.get("backends")
+        table["backends"] = tomlkit.array().multiline(True)
+        if single is not None:
+            table["backends"].append(single.unwrap())
+    backends: Array | AoT = table["backends"]
+    return backends
+
+
+def _merge_backends(backends: Array | AoT, wanted: list[Any]) -> None:
+    """Changes entries one by one, so that those that stay keep their comments."""
+    present = dict(zip(_addresses(backends), range(len(backends)), strict=True))
+    new = []
+    for entry, address in zip(map(_as_table, wanted), _addresses(wanted), strict=True):
+        if address not in present:
+            new.append(entry)
+        elif _as_table(backends[index := present.pop(address)].unwrap()) != entry:
+            _replace(backends, index, entry)
+    for index in sorted(present.values(), reverse=True):
+        del backends[index]
+    for entry in new:
+        _append(backends, entry)
+
+
+def _append(backends: Array | AoT, entry: dict[str, Any]) -> None:
+    backends.append(entry if isinstance(backends, AoT) else _item(_shortest(entry)))
+
+
+def _replace(backends: Array | AoT, index: int, entry: dict[str, Any]) -> None:
+    if isinstance(backends, AoT):
+        _replace_keys(backends[index], entry)
+    else:
+        backends[index] = _item(_shortest(entry))
+
+
+def _as_table(entry: Any) -> dict[str, Any]:
+    return dict(entry) if isinstance(entry, dict) else {"address": entry}
+
+
+def _shortest(entry: dict[str, Any]) -> Any:
+    return entry["address"] if entry.keys() == {"address"} else entry
+
+
+def _with(entry: dict[str, Any], values: Values) -> dict[str, Any]:
+    """A flag that is switched off is left out."""
+    merged = {**entry, **values, "address": entry["address"]}
+    fields = Backend.model_fields
+    return {
+        k: v for k, v in merged.items() if v is not None and (v is not False or k not in fields)
+    }
+
+
+def _addresses(entries: Any) -> list[Address | None]:
+    """None for what is not an address, which validation then reports."""
+    found: list[Address | None] = []
+    for entry in entries:
+        try:
+            found.append(parse_address(str(_as_table(entry).get("address"))))
+        except ValueError:
+            found.append(None)
+    return found
