@@ -1,0 +1,1 @@
+"""The agent, which prepares a backend to receive a balancer's packets."""
