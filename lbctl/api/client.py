@@ -60,11 +60,6 @@ class Client:
         result: types.BgpStatus = self._call("GET", "bgp")
         return result
 
-    def doctor(self) -> list[types.Finding]:
-        with self._open("GET", "doctor", None, {}, 12 * self.timeout) as body:
-            result: list[types.Finding] = json.load(body)
-        return result
-
     def open_flows(self, service: str, address: str) -> int:
         return int(self._call("GET", _path(service, address) + "/flows")["flows"])
 

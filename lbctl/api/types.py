@@ -38,6 +38,7 @@ class ServiceStatus(TypedDict):
     condition: Literal["healthy", "starting", "failing", "empty"]
     reason: str
     serving: int
+    configured: int
     packets: int
     bytes: int
     new_flows: int
@@ -136,7 +137,7 @@ class ServiceChange(TypedDict):
     service: str
     change: Literal["added", "removed", "changed"]
     details: list[str]
-    moved: float
+    moved: float | None  # the share of the table that moves; given by a dry run
 
 
 class Outcome(TypedDict):
@@ -158,13 +159,6 @@ class EditRequest(ReloadRequest):
     """`values` has the configuration's own keys. A null removes a key."""
 
     values: NotRequired[dict[str, Any]]
-
-
-class Finding(TypedDict):
-    step: str
-    result: Literal["ok", "warning", "broken"]
-    detail: str
-    cure: str | None
 
 
 class Event(TypedDict):

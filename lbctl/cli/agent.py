@@ -1,0 +1,122 @@
+"""`lbctl agent`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from lbctl import places
+from lbctl.addresses import Address, Prefix, parse_host_address, parse_prefix
+from lbctl.cli.options import ListingCommand, json_option, parsed_by
+from lbctl.cli.screen import Line, show, show_json
+from lbctl.errors import LbctlError
+
+if TYPE_CHECKING:
+    from lbctl.agent.attachment import AgentStatus
+
+pin_dir_option = click.option(
+    "--pin-dir", default=places.PIN_DIR, metavar="DIR", help=f"Default: {places.PIN_DIR}."
+)
+any_interface = click.option("--interface", metavar="NAME", help="Default: all that have an agent.")
+
+
+@click.group()
+def agent() -> None:
+    """Prepare this host to be a backend."""
+
+
+@agent.command(cls=ListingCommand)
+@click.option("--interface", required=True, metavar="NAME", help="Where the packets arrive.")
+@click.option(
+    "--vip",
+    "vips",
+    multiple=True,
+    required=True,
+    metavar="ADDRESS...",
+    callback=parsed_by(parse_host_address),
+    help="The VIPs that this host serves.",
+)
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    required=True,
+    metavar="CIDR...",
+    callback=parsed_by(parse_prefix),
+    help="The balancers' outer source addresses.",
+)
+@click.option(
+    "--mtu",
+    type=click.IntRange(576, 65535),
+    help="Of the path from the balancers. Default: the interface's.",
+)
+@click.option(
+    "--mode", type=click.Choice(["auto", "native", "generic"]), default="auto", help="Of XDP."
+)
+@pin_dir_option
+@json_option
+def attach(
+    interface: str,
+    vips: list[Address],
+    sources: list[Prefix],
+    mtu: int | None,
+    mode: str,
+    pin_dir: str,
+    as_json: bool,
+) -> None:
+    """Put the VIPs on lo, attach the decapsulator, and exit. Run again, it replaces the lists."""
+    from lbctl.agent import attachment
+
+    _report([attachment.attach(pin_dir, interface, vips, sources, mtu, mode)], as_json)
+
+
+@agent.command()
+@any_interface
+@pin_dir_option
+@json_option
+def status(interface: str | None, pin_dir: str, as_json: bool) -> None:
+    """Show the agent and its counters. Exits 0 only if it is attached."""
+    from lbctl.agent import attachment
+
+    agents = attachment.status(pin_dir, interface)
+    if agents or as_json:
+        _report(agents, as_json)
+    if not agents or not all(each["mode"] for each in agents):
+        raise LbctlError("the agent is not attached; see: lbctl agent attach --help")
+
+
+@agent.command()
+@any_interface
+@pin_dir_option
+@json_option
+def detach(interface: str | None, pin_dir: str, as_json: bool) -> None:
+    """Remove the agent, and undo its changes to the host."""
+    from lbctl.agent import attachment
+
+    names = attachment.detach(pin_dir, interface)
+    if as_json:
+        show_json({"detached": names})
+    else:
+        click.echo(f"Detached from {', '.join(names)}." if names else "No agent is attached.")
+
+
+def _report(agents: list[AgentStatus], as_json: bool) -> None:
+    if as_json:
+        show_json({"agents": agents})
+    else:
+        show(line for each in agents for line in _lines(each))
+
+
+def _lines(each: AgentStatus) -> Iterator[Line]:
+    mode = f"{each['mode']} XDP" if each["mode"] else "NOT ATTACHED"
+    yield Line(f"lbctl agent on {each['interface']}, {mode}", "bold")
+    yield Line(f"VIPs     {', '.join(each['vips'])}")
+    yield Line(f"From     {', '.join(each['sources'])}")
+    yield Line(f"MSS      leaves room for the outer header: packets up to {each['mtu']} bytes")
+    yield Line("Packets  " + ", ".join(f"{name} {n:,}" for name, n in each["counters"].items()))
+    if each["mode"] == "generic" and each["native_refusal"]:
+        yield Line(
+            f"Warning  GENERIC mode is slower; native failed: {each['native_refusal']}", "yellow"
+        )

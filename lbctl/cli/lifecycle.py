@@ -1,0 +1,108 @@
+"""Commands that work on the host itself, with no daemon to ask."""
+
+from pathlib import Path
+
+import click
+
+from lbctl import places
+from lbctl.cli import connection
+from lbctl.cli.options import config_path, force_option, given_config, json_option
+from lbctl.cli.screen import show_json
+from lbctl.errors import LbctlError
+
+
+@click.command()
+@force_option
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", help="Of the log."
+)
+def run(force: bool, log_format: str) -> None:
+    """Run the daemon in the foreground.
+
+    However it ends, the data path stays attached and forwarding. SIGHUP rereads the file.
+    SIGTERM withdraws the BGP routes first; SIGUSR2 leaves them for the next daemon.
+    """
+    from lbctl.daemon import main
+
+    main.run(Path(config_path()).absolute(), force, log_format)
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(readable=False))
+@json_option
+def validate(file: str | None, as_json: bool) -> None:
+    """Check a configuration file. This needs no root."""
+    from lbctl.config import schema
+
+    path = file or config_path()
+    try:
+        config = schema.load(path)
+    except LbctlError as error:
+        if as_json:
+            show_json({"file": path, "valid": False, "errors": str(error).splitlines()})
+        raise
+    services, backends = len(config.services), len(config.backend_addresses)
+    if as_json:
+        report = {"services": services, "backends": backends}
+        show_json({"file": path, "valid": True, "errors": [], **report})
+    else:
+        click.echo(f"{path} is valid (services: {services}, backends: {backends})")
+
+
+@click.command()
+@click.option("--interface", metavar="NAME", help="Default: the configuration's.")
+@json_option
+def detach(interface: str | None, as_json: bool) -> None:
+    """Take the data path off the interface and remove its state. Stop the daemon first."""
+    from lbctl.daemon import detach
+
+    given = given_config()
+    if not (name := interface or connection.node_setting(given, "interface", "")):
+        raise LbctlError(f"{config_path()} names no interface; give one with --interface")
+    pin_dir = connection.node_setting(given, "pin_dir", places.PIN_DIR)
+    found = detach.detach(
+        pin_dir, connection.node_setting(given, "state_dir", places.STATE_DIR), name
+    )
+    if as_json:
+        show_json({"interface": name, "detached": found})
+    else:
+        click.echo(f"Detached from {name}." if found else f"Nothing is attached to {name}.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("role", type=click.Choice(["balancer", "agent"]))
+@click.argument("agent_options", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--directory", default="/etc/systemd/system", metavar="DIR", help="Where the unit goes."
+)
+def install(role: str, agent_options: tuple[str, ...], directory: str) -> None:
+    """Write the systemd unit for a balancer or an agent.
+
+    AGENT_OPTIONS are those of `lbctl agent attach`.
+    """
+    from lbctl import units
+    from lbctl.cli.agent import attach
+
+    if role == "agent":
+        options = attach.make_context("lbctl install agent", list(agent_options)).params
+        unit = units.install_agent(
+            Path(directory), agent_options, options["interface"], options["pin_dir"]
+        )
+    elif agent_options:
+        raise click.UsageError(f"a balancer takes no {agent_options[0]}")
+    else:
+        unit = units.install_balancer(Path(directory), Path(config_path()).absolute())
+    click.echo(f"Wrote {unit}. Start it with:")
+    click.echo(f"  systemctl daemon-reload && systemctl enable --now {unit.stem}")
+
+
+@click.command()
+@click.option("--keep", is_flag=True, help="Leave the site up to play with, until Ctrl-C.")
+@json_option
+def demo(keep: bool, as_json: bool) -> None:
+    """Build a whole site in network namespaces, and run real traffic through it."""
+    from lbctl.lab import demo
+
+    results = demo.run(keep, narrate=lambda line: click.echo(line, err=as_json))
+    if as_json:
+        show_json(results)

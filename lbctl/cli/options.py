@@ -1,0 +1,102 @@
+"""Options and argument types that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from lbctl.api.client import Client
+from lbctl.cli import connection
+from lbctl.errors import LbctlError
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force_option = click.option(
+    "--force", is_flag=True, help="Allow removing every service, or every backend of one."
+)
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Show the difference and how much of each table would move."
+)
+
+
+def config_option() -> click.Option:
+    def remember(context: click.Context, _: click.Parameter, value: str | None) -> None:
+        if value:
+            context.meta["config"] = value
+
+    return click.Option(
+        ["-c", "--config"],
+        metavar="FILE",
+        type=click.Path(readable=False),
+        expose_value=False,
+        callback=remember,
+        help="The configuration file. Default: $LBCTL_CONFIG, or /etc/lbctl/lbctl.toml.",
+    )
+
+
+def given_config() -> str | None:
+    given: str | None = click.get_current_context().meta.get("config")
+    return given
+
+
+def config_path() -> str:
+    return connection.config_path(given_config())
+
+
+def daemon() -> Client:
+    return connection.client(given_config())
+
+
+def _completer(names: Callable[[Client, click.Context], list[str]]) -> Callable[..., list[str]]:
+    def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+        try:
+            found = names(connection.client(context.meta.get("config")), context)
+        except LbctlError:
+            return []
+        return [name for name in found if name.startswith(typed)]
+
+    return complete
+
+
+complete_service = _completer(
+    lambda api, _: [s["name"] for s in api.status(brief=True)["services"]]
+)
+complete_backend = _completer(
+    lambda api, context: [b["address"] for b in api.service(context.params["service"])["backends"]]
+)
+
+
+class ListingCommand(click.Command):
+    """Lets a repeatable option take several values at once: `--vip A B`, or `--vip A,B`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        lists = {name for p in self.params if getattr(p, "multiple", False) for name in p.opts}
+        spread: list[str] = []
+        current = None
+        for word in args:
+            if word.startswith("-"):
+                name, _, value = word.partition("=")
+                current = name if name in lists else None
+                if current is None:
+                    spread.append(word)
+                    continue
+                word = value
+            if current is None:
+                spread.append(word)
+            else:
+                spread += [f"{current}={item}" for item in word.split(",") if item]
+        return super().parse_args(ctx, spread)
+
+
+def parsed_by(parse: Callable[[str], Any]) -> Callable[..., list[Any]]:
+    """A callback for a repeatable option."""
+
+    def convert(_: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[Any]:
+        found = []
+        for value in values:
+            try:
+                found.append(parse(value))
+            except ValueError as error:
+                raise LbctlError(f"{parameter.opts[0]} {value}: {error}") from None
+        return found
+
+    return convert

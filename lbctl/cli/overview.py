@@ -1,0 +1,136 @@
+"""What `status`, `top` and the listing commands show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from lbctl.cli.screen import Line, Part, Table, age, count, show, show_json
+from lbctl.errors import LbctlError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from lbctl.api.client import Client
+    from lbctl.api.types import BackendStatus, BgpStatus, ServiceStatus, Status
+
+_ALL_BACKENDS_UP_TO = 100
+
+
+def show_status(client: Client, as_json: bool, everything: bool = False) -> None:
+    status = client.status(brief=not (as_json or everything))
+    if as_json:
+        show_json(status)
+    else:
+        hidden = sum(each["configured"] - len(each["backends"]) for each in status["services"])
+        if 0 < hidden <= _ALL_BACKENDS_UP_TO:
+            status = client.status()
+        show(overview(status))
+    if not status["programmed"]:
+        raise LbctlError(f"the data path is not programmed: {status['warnings'][0]}")
+
+
+def overview(status: Status) -> Iterator[Part]:
+    yield from summary(status)
+    services = status["services"]
+    backends = [backend for service in services for backend in service["backends"]]
+    yield Line()
+    yield service_table(services) if services else Line("No services; see: lbctl service add")
+    if backends:
+        yield from (Line(), backend_table(backends, status["time"]))
+    if hidden := sum(service["configured"] for service in services) - len(backends):
+        yield Line(f"{hidden} backends that serve without trouble are left out; --all shows them.")
+
+
+def summary(status: Status) -> Iterator[Part]:
+    mode = f"{status['mode']} XDP" if status["mode"] else "NOT ATTACHED"
+    uptime, rates = age(status["started"], status["time"]), status["rates"]
+    yield Line(f"lbctl {status['release']} on {status['interface']}, {mode}, up {uptime}", "bold")
+    yield Line(
+        f"Traffic  {count(rates['packets'])} packets/s, {count(8 * rates['bytes'])} bits/s, "
+        f"{count(rates['new_flows'])} new flows/s, {count(rates['drops'])} drops/s"
+    )
+    tables = (
+        f"IPv{table['family']} {table['entries']:,} of {table['capacity']:,} "
+        f"({table['entries'] / table['capacity']:.1%})"
+        for table in status["flow_tables"]
+    )
+    yield Line("Flows    " + ", ".join(tables))
+    drops = ", ".join(f"{reason} {n:,}" for reason, n in status["drops"].items() if n)
+    yield Line(f"Drops    {drops or 'none'}")
+    if (bgp := status["bgp"])["enabled"]:
+        peers = sum(peer["state"] == "established" for peer in bgp["peers"])
+        routes = sum(route["announced"] for route in bgp["routes"])
+        yield Line(
+            f"BGP      {peers} of {len(bgp['peers'])} peers established, "
+            f"{routes} of {len(bgp['routes'])} VIPs announced",
+            "" if (peers, routes) == (len(bgp["peers"]), len(bgp["routes"])) else "yellow",
+        )
+    if error := status["last_reload"]["error"]:
+        yield Line(f"Warning  the last reload was refused: {error.splitlines()[0]}", "yellow")
+    yield from (Line(f"Warning  {warning}", "yellow") for warning in status["warnings"])
+
+
+def service_table(services: list[ServiceStatus]) -> Table:
+    return Table(
+        ("service", "vip", "port", "state", ">serving", ">packets", ">drops", "note"),
+        (
+            (
+                each["name"],
+                _some(each["vips"]),
+                f"{each['protocol']}/{_some(list(map(str, each['ports'])))}",
+                each["condition"],
+                f"{each['serving']}/{each['configured']}",
+                count(each["packets"]),
+                count(each["drops"]),
+                "" if each["condition"] == "healthy" else each["reason"],
+            )
+            for each in services
+        ),
+    )
+
+
+def backend_table(backends: list[BackendStatus], now: float) -> Table:
+    return Table(
+        ("service", "backend", ">weight", "role", "health", ">for", ">flows", ">packets", "reason"),
+        (
+            (
+                *(each["service"], each["address"], each["weight"], each["role"], each["health"]),
+                *(age(each["since"], now), count(each["flows"]), count(each["packets"])),
+                backend_reason(each),
+            )
+            for each in backends
+        ),
+    )
+
+
+def backend_reason(backend: BackendStatus) -> str:
+    problem = backend["next_hop"]["problem"]
+    return f"no next hop: {problem}" if problem else backend["reason"]
+
+
+def bgp_parts(bgp: BgpStatus, now: float) -> Iterator[Part]:
+    if not bgp["enabled"]:
+        yield Line("BGP is off: the configuration has no [bgp] table.")
+        return
+    if bgp["drained"]:
+        yield Line("The node is drained; undo that with: lbctl node resume", "yellow")
+    if bgp["last_error"]:
+        yield Line(f"Last error: {bgp['last_error']}", "yellow")
+    yield Table(
+        ("peer", ">as", "state", ">for", "last error"),
+        (
+            (p["address"], p["remote_as"], p["state"], age(p["since"], now), p["last_error"])
+            for p in bgp["peers"]
+        ),
+    )
+    yield Line()
+    yield Table(
+        ("vip", "route", "why"),
+        (
+            (r["vip"], "announced" if r["announced"] else "withdrawn", r["reason"])
+            for r in bgp["routes"]
+        ),
+    )
+
+
+def _some(items: list[str]) -> str:
+    return ",".join(items[:2]) + (f",+{len(items) - 2}" if len(items) > 2 else "")

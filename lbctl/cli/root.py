@@ -1,0 +1,69 @@
+"""The `lbctl` command, which loads each subcommand when it is wanted."""
+
+from importlib import import_module
+
+import click
+
+from lbctl import __version__
+from lbctl.cli.options import config_option
+
+_COMMANDS = {
+    "run": "lifecycle:run",
+    "validate": "lifecycle:validate",
+    "detach": "lifecycle:detach",
+    "install": "lifecycle:install",
+    "status": "looking:status",
+    "explain": "looking:explain",
+    "flows": "looking:flows",
+    "capture": "looking:capture",
+    "events": "looking:events",
+    "top": "top:top",
+    "doctor": "doctor:doctor",
+    "reload": "editing:reload",
+    "apply": "editing:apply",
+    "service": "editing:service",
+    "backend": "backends:backend",
+    "bgp": "routing:bgp",
+    "node": "routing:node",
+    "agent": "agent:agent",
+    "import": "importing:import_command",
+    "demo": "lifecycle:demo",
+    "completion": "root:completion",
+}
+_WITHOUT_CONFIG = ("agent", "import", "demo", "completion")
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS and cmd_name not in self.commands:
+            module, _, attribute = _COMMANDS[cmd_name].partition(":")
+            command = getattr(import_module(f"lbctl.cli.{module}"), attribute)
+            leaves = command.commands.values() if isinstance(command, click.Group) else [command]
+            for leaf in () if cmd_name in _WITHOUT_CONFIG else leaves:
+                leaf.params.append(config_option())  # so that it may follow the command too
+            self.add_command(command, cmd_name)
+        return self.commands.get(cmd_name)
+
+
+@click.group(
+    cls=_LazyGroup,
+    params=[config_option()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, message="lbctl %(version)s")
+def lbctl() -> None:
+    """A layer-4 load balancer: XDP, Maglev and direct return."""
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a shell's completion script. Use it as: source <(lbctl completion bash)"""
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(lbctl, {}, "lbctl", "_LBCTL_COMPLETE").source())

@@ -1,0 +1,48 @@
+"""`lbctl bgp` and `lbctl node`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from lbctl.cli import overview
+from lbctl.cli.options import daemon, json_option
+from lbctl.cli.screen import show, show_json
+
+if TYPE_CHECKING:
+    from lbctl.api.types import BgpStatus
+
+
+@click.command()
+@json_option
+def bgp(as_json: bool) -> None:
+    """Show each peer, and why each VIP is or is not announced."""
+    _report(daemon().bgp(), as_json)
+
+
+@click.group()
+def node() -> None:
+    """Take this balancer out of ECMP, and put it back."""
+
+
+@node.command()
+@json_option
+def drain(as_json: bool) -> None:
+    """Withdraw every VIP, and go on forwarding. This lasts across restarts."""
+    _report(daemon().drain_node(), as_json)
+
+
+@node.command()
+@json_option
+def resume(as_json: bool) -> None:
+    """End a drain."""
+    _report(daemon().resume_node(), as_json)
+
+
+def _report(status: BgpStatus, as_json: bool) -> None:
+    if as_json:
+        show_json(status)
+    else:
+        show(overview.bgp_parts(status, time.time()))

@@ -1,0 +1,119 @@
+"""`lbctl top`."""
+
+import contextlib
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from lbctl.api.types import BackendStatus, ServiceStatus, Status
+from lbctl.cli import overview
+from lbctl.cli.options import daemon, json_option
+from lbctl.cli.screen import Line, Part, Table, age, count, show, show_json
+
+_MOST_ROWS = 100
+
+
+@click.command()
+@click.option(
+    "--interval", type=click.FloatRange(0.1, 3600), default=1.0, help="Seconds between views."
+)
+@click.option(
+    "--count", "views", type=click.IntRange(1), help="Stop after this many. Default when piped: 1."
+)
+@json_option
+def top(interval: float, views: int | None, as_json: bool) -> None:
+    """Watch the rates of services and backends: those in trouble first, then the busiest."""
+    on_screen = sys.stdout.isatty() and not as_json
+    samples = itertools.islice(_samples(interval), views or (None if on_screen else 1))
+    with contextlib.suppress(KeyboardInterrupt):
+        if on_screen:
+            _show_live(samples)
+            return
+        for before, now in samples:
+            if as_json:
+                show_json(now)
+            else:
+                show([*_view(before, now), Line()])
+
+
+def _samples(interval: float) -> Iterator[tuple[Status, Status]]:
+    api = daemon()
+    before, wait = api.status(), min(interval, 0.5)
+    while True:
+        time.sleep(wait)
+        now = api.status()
+        yield before, now
+        before, wait = now, interval
+
+
+def _show_live(samples: Iterator[tuple[Status, Status]]) -> None:
+    from rich.console import Group
+    from rich.live import Live
+
+    with Live(screen=True, auto_refresh=False) as live:
+        for before, now in samples:
+            most_services = max(3, live.console.height // 3)
+            parts = _view(before, now, most_services)
+            live.update(Group(*(part.rich() for part in parts)), refresh=True)
+
+
+def _view(before: Status, now: Status, most_services: int = _MOST_ROWS) -> Iterator[Part]:
+    earlier = dict(_rows(before))
+    seconds = max(now["time"] - before["time"], 0.001)
+
+    def rate(key: tuple[str, str], row: ServiceStatus | BackendStatus, field: str) -> float:
+        new, old = (dict[str, object](each)[field] for each in (row, earlier.get(key, row)))
+        return max(0, new - old) / seconds if isinstance(new, int) and isinstance(old, int) else 0
+
+    def traffic(key: tuple[str, str], row: ServiceStatus | BackendStatus) -> tuple[str, str]:
+        return count(rate(key, row, "packets")), count(8 * rate(key, row, "bytes"))
+
+    services = sorted(
+        (((s["name"], ""), s) for s in now["services"]),
+        key=lambda item: (item[1]["condition"] == "healthy", -rate(item[0], item[1], "packets")),
+    )
+    backends = sorted(
+        (((b["service"], b["address"]), b) for s in now["services"] for b in s["backends"]),
+        key=lambda item: (item[1]["health"] == "up", -rate(item[0], item[1], "packets")),
+    )
+    yield from (*overview.summary(now), Line())
+    yield Table(
+        ("service", "state", ">serving", ">packets/s", ">bits/s", ">flows/s", ">drops/s"),
+        (
+            (
+                *(s["name"], s["condition"], f"{s['serving']}/{s['configured']}", *traffic(key, s)),
+                *(count(rate(key, s, "new_flows")), count(rate(key, s, "drops"))),
+            )
+            for key, s in services[:most_services]
+        ),
+    )
+    yield Line()
+    yield Table(
+        (
+            "service",
+            "backend",
+            "role",
+            "health",
+            ">for",
+            ">flows",
+            ">packets/s",
+            ">bits/s",
+            "reason",
+        ),
+        (
+            (
+                *(*key, b["role"], b["health"], age(b["since"], now["time"]), count(b["flows"])),
+                *(*traffic(key, b), overview.backend_reason(b)),
+            )
+            for key, b in backends[:_MOST_ROWS]
+        ),
+    )
+
+
+def _rows(status: Status) -> Iterator[tuple[tuple[str, str], ServiceStatus | BackendStatus]]:
+    for service in status["services"]:
+        yield (service["name"], ""), service
+        yield from (((b["service"], b["address"]), b) for b in service["backends"])

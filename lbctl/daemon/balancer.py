@@ -1,0 +1,242 @@
+"""The one loop from desired state to actual state."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from lbctl.addresses import Address
+from lbctl.config.schema import Config
+from lbctl.daemon import access, probing
+from lbctl.daemon.announcer import Announcer
+from lbctl.daemon.network import Network, log_changes
+from lbctl.daemon.path_mtu import PathMtus
+from lbctl.daemon.store import Memory, Store
+from lbctl.daemon.worker import Worker
+from lbctl.datapath import programs
+from lbctl.datapath.balancer import DataPath
+from lbctl.datapath.hop import Hop
+from lbctl.decide.membership import GoodSet, Membership, decide
+from lbctl.decide.plan import ServicePlan
+from lbctl.decide.routes import Readiness
+from lbctl.errors import LbctlError
+from lbctl.health.monitor import Monitor, Standings
+from lbctl.health.target import Target
+from lbctl.health.watch import Watch
+from lbctl.kernel import netlink
+from lbctl.kernel.hooks import Mode
+from lbctl.kernel.netlink import Link
+
+log = logging.getLogger("lbctl")
+
+
+class Balancer:
+    """Whatever may change the desired state calls `touch`, and `reconcile` does the rest."""
+
+    def __init__(self, config: Config, datapath: DataPath, network: Network) -> None:
+        self.config, self.datapath, self.network = config, datapath, network
+        self.store = Store(config.node.state_dir, config.node.interface)
+        self.announcer = Announcer(Path(config.node.run_dir), self.store)
+        self.path_mtus = PathMtus()
+        self.writer = Worker("writer")
+        self.lock = asyncio.Lock()  # held from deciding a change until it is in the maps
+        remembered = self.store.load_services()
+        self.monitor = Monitor(
+            self._aim, self.touch, {n: m.standings for n, m in remembered.items()}
+        )
+        self.memberships: dict[str, Membership] = {}
+        self.hops: Mapping[Address, Hop] = {}
+        self.interface: Link | None = None
+        self.mode: Mode | None = None
+        self.write_failure: str | None = None
+        self.unsaved: set[str] = set(remembered)
+        self.has_unsaved = asyncio.Event()
+        self._good: dict[str, GoodSet] = {name: m.good for name, m in remembered.items()}
+        self._readiness: dict[str, Readiness] = {}
+        self._reviews: dict[str, asyncio.TimerHandle] = {}
+        self._dirty: set[str] = set()
+        self._wake = asyncio.Event()
+
+    def touch(self, services: Iterable[str] = ()) -> None:
+        self._dirty.update(services)
+        self._wake.set()
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why this node cannot serve at all."""
+        name = self.config.node.interface
+        if self.interface is None:
+            return f"{name} no longer exists; run lbctl reload when it is back"
+        if self.mode is None:
+            return f"the XDP program is no longer attached to {name}; run: lbctl reload"
+        return None if self.interface.up else f"{name} is down"
+
+    def preview(self, config: Config) -> tuple[dict[str, Standings], dict[str, Membership]]:
+        """The decisions for the services that a configuration would change."""
+        old, now = self.config, time.time()
+        leaving = {
+            frontend: name
+            for name in old.services.keys() - config.services.keys()
+            for frontend in old.services[name].frontends
+        }
+        reseeded = old.node.hash_seed != config.node.hash_seed
+        standings, decided = {}, {}
+        for name, service in config.services.items():
+            known = name in self.memberships
+            if (
+                known
+                and not reseeded
+                and (service is old.services[name] or service == old.services[name])
+            ):
+                continue
+            former = (
+                name
+                if known
+                else next((leaving[f] for f in service.frontends if f in leaving), name)
+            )
+            standings[name] = self.monitor.standings(name, service, former)
+            good = self._good.get(former, {})
+            decided[name] = decide(service, standings[name], good, config.node.hash_seed, now)
+        return standings, decided
+
+    def vet(self, config: Config) -> Link:
+        """Returns the interface, or raises if this host cannot run the configuration."""
+        interface = netlink.xdp_interface(self.network.links, config.node.interface)
+        probing.require_probeable(config, self.network.links)
+        Announcer.check(config, self.network.links)
+        access.group_id(config)
+        return interface
+
+    async def configure(self, config: Config) -> None:
+        """Returns once the configuration is live. If it raises, the old one still is."""
+        try:
+            await self.network.track(config, config.backend_addresses.union(self.hops))
+            interface = self.vet(config)
+            async with self.lock:
+                standings, decided = self.preview(config)
+                plans = self._plans(config, decided)
+                await self._reroute()
+                await self.writer.run(self.datapath.configure, config, plans, self.hops, interface)
+                gone = self.memberships.keys() - config.services.keys()
+                self.config = config
+                self.monitor.configure(config.services, standings)
+                self._commit(decided, gone)
+                self.look_at_interface()
+        finally:
+            await self.network.track(self.config, self.config.backend_addresses)
+            self.touch()
+
+    async def reconcile(self) -> None:
+        while True:
+            await self._wake.wait()
+            async with self.lock:
+                self._wake.clear()
+                self.look_at_interface()
+                await self._reroute()
+                await self._redecide()
+                self.announce()
+            await self.announcer.follow(self.config, self.network.links)
+
+    def announce(self) -> None:
+        self.announcer.update(self.config, self.obstacle, self._readiness)
+
+    def look_at_interface(self) -> None:
+        before, name = self.obstacle, self.config.node.interface
+        self.interface = interface = netlink.named(self.network.links, name)
+        # Being out of descriptors is no sign that the program has gone.
+        with contextlib.suppress(OSError):
+            directory = self.datapath.maps.directory
+            self.mode = programs.hook(interface, directory).mode() if interface else None
+        if self.obstacle != before:
+            level = logging.ERROR if self.obstacle else logging.INFO
+            news = self.obstacle or f"forwarding on {name}, in {self.mode} mode"
+            log.log(level, "%s", news, extra={"kind": "node"})
+            self.touch()
+
+    def memory_of(self, name: str) -> Memory | None:
+        service = self.config.services.get(name)
+        if not service or not (service.check or service.slow_start):
+            return None
+        return Memory(self.monitor.standings(name, service), self._good[name])
+
+    async def _reroute(self) -> None:
+        before, hops = self.hops, self.path_mtus.narrow(self.network.hops)
+        if hops is before:
+            return
+        changed = {address: hop for address, hop in hops.items() if before.get(address) != hop}
+        if changed:
+            await self.writer.run(self.datapath.writer.reroute, changed)
+            log_changes(before, changed)
+        self.hops = hops
+        if any(a in before and before[a].trouble != hop.trouble for a, hop in changed.items()):
+            self._readiness = {name: self._ready(name) for name in self.memberships}
+
+    async def _redecide(self) -> None:
+        names, self._dirty = self._dirty & self.memberships.keys(), set()
+        now, seed, decided = time.time(), self.config.node.hash_seed, {}
+        for name in names:
+            service = self.config.services[name]
+            standings = self.monitor.standings(name, service)
+            decided[name] = decide(service, standings, self._good[name], seed, now)
+            if len(decided) % 16 == 0:
+                await asyncio.sleep(0)  # a backend of every service has changed; let probes run
+        try:
+            if any(new.plan != self.memberships[name].plan for name, new in decided.items()):
+                plans = self._plans(self.config, decided)
+                await self.writer.run(self.datapath.apply, plans, self.hops)
+        except (LbctlError, OSError) as error:
+            if self.write_failure != (failure := f"the tables cannot be updated: {error}"):
+                log.error("%s", failure, extra={"kind": "node"})
+            self.write_failure = failure
+            asyncio.get_running_loop().call_later(1, self.touch, names)
+        else:
+            self.write_failure = None if names else self.write_failure
+            self._commit(decided, set())
+
+    def _plans(self, config: Config, decided: Mapping[str, Membership]) -> dict[str, ServicePlan]:
+        return {n: (decided.get(n) or self.memberships[n]).plan for n in config.services}
+
+    def _commit(self, decided: Mapping[str, Membership], gone: set[str]) -> None:
+        for name in gone:
+            del self.memberships[name], self._readiness[name], self._good[name]
+        for name, membership in decided.items():
+            _log_condition(name, self.memberships.get(name), membership)
+            self.memberships[name], self._good[name] = membership, membership.good
+            self._readiness[name] = self._ready(name)
+            self._review(name, membership.review_at)
+        self.unsaved.update(decided, gone)
+        if self.unsaved:
+            self.has_unsaved.set()
+
+    def _review(self, name: str, at: float | None) -> None:
+        if timer := self._reviews.pop(name, None):
+            timer.cancel()
+        if at:
+            delay = max(0.001, at - time.time())
+            self._reviews[name] = asyncio.get_running_loop().call_later(delay, self.touch, [name])
+
+    def _ready(self, name: str) -> Readiness:
+        service, membership = self.config.services[name], self.memberships[name]
+        serving = [member.address for member in membership.plan.members if member.weight]
+        watches = self.monitor.by_service.get(name)
+        return Readiness(
+            name,
+            service.announce,
+            membership.condition,
+            membership.reason,
+            reachable=any(not self.hops[address].trouble for address in serving),
+            confirmed=not watches or any(watches[a].standing.confirmed for a in serving),
+        )
+
+    def _aim(self, watch: Watch, vip: Address) -> Target:
+        hop, members = self.hops[watch.subject.backend], self.datapath.writer.members
+        return probing.aim(watch, vip, self.interface, hop, self.network, members)
+
+
+def _log_condition(name: str, old: Membership | None, new: Membership) -> None:
+    if new.condition != (old.condition if old else "healthy") and new.condition != "starting":
+        level = logging.INFO if new.condition == "healthy" else logging.WARNING
+        extra = {"kind": "service", "fields": {"service": name, "condition": new.condition}}
+        log.log(level, "service %s is %s: %s", name, new.condition, new.reason, extra=extra)

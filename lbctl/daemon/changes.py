@@ -1,0 +1,180 @@
+"""Changes of configuration: rereading the file, and edits that go to both file and maps."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lbctl import files
+from lbctl.api.types import Outcome, ReloadStatus, ServiceChange
+from lbctl.config import schema, text
+from lbctl.config.edits import Editor
+from lbctl.config.schema import Config
+from lbctl.daemon.balancer import Balancer
+from lbctl.daemon.worker import Worker
+from lbctl.decide import difference
+from lbctl.errors import LbctlError
+
+_FIXED_KEYS = ("interface", "xdp_mode", "pin_dir", "run_dir", "state_dir")
+_MOST_LOGGED = 20
+
+log = logging.getLogger("lbctl")
+
+
+@dataclass(frozen=True)
+class Terms:
+    force: bool = False
+    dry_run: bool = False
+    by_root: bool = True
+
+
+def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bool) -> None:
+    if not force and (lost := difference.losses(old, new.services)):
+        raise LbctlError(
+            f"{source}: this would remove {' and '.join(lost[:5])}; if that is meant, add --force"
+        )
+
+
+class Changes:
+    """One at a time."""
+
+    def __init__(self, balancer: Balancer, path: Path, content: bytes) -> None:
+        self._balancer, self.path = balancer, path
+        self._content = content  # of the file, when it was last applied
+        self._lock = asyncio.Lock()
+        self._worker = Worker("configuration")
+        self.last_reload = ReloadStatus(at=time.time(), error=None)
+        self.applied = asyncio.Event()
+
+    def file_is_applied(self) -> bool:
+        try:
+            return self.path.read_bytes() == self._content
+        except OSError:
+            return False
+
+    async def reload(self, terms: Terms) -> Outcome:
+        async with self._lock:
+            try:
+                content, config = await self._worker.run(self._read)
+                outcome = await self._change(config, terms, None)
+            except LbctlError as error:
+                if not terms.dry_run:
+                    self.last_reload = ReloadStatus(at=time.time(), error=str(error))
+                    log.error("reload refused: %s", error, extra={"kind": "reload"})
+                raise
+            if not terms.dry_run:
+                self._content, self.last_reload = content, ReloadStatus(at=time.time(), error=None)
+                log.info("reloaded %s", self.path, extra={"kind": "reload"})
+            return outcome
+
+    async def edit(self, operation: Callable[[Editor], None], terms: Terms) -> Outcome:
+        async with self._lock:
+            if not await self._worker.run(self.file_is_applied):
+                raise self._edited_by_hand()
+            content, config = await self._worker.run(self._draft, operation)
+            return await self._change(config, terms, content)
+
+    async def stop(self) -> None:
+        """Waits for the change under way, and lets no other begin."""
+        await self._lock.acquire()
+
+    def _read(self) -> tuple[bytes, Config]:
+        content = text.read_bytes(self.path)
+        config = schema.parse(text.decode(content, self.path), str(self.path))
+        # Services that have not changed keep their identity, which makes comparing them free.
+        old = self._balancer.config.services
+        services = {n: old[n] if old.get(n) == new else new for n, new in config.services.items()}
+        return content, replace(config, services=services)
+
+    def _draft(self, operation: Callable[[Editor], None]) -> tuple[bytes, Config]:
+        editor = Editor(text.decode(self._content, self.path), self._balancer.config)
+        operation(editor)
+        edited, config = editor.draft.finish(str(self.path))
+        if len(content := text.encode_like(edited, self._content)) > text.MAX_FILE_BYTES:
+            raise LbctlError(f"{self.path} would grow past {text.MAX_FILE_BYTES >> 20} MiB")
+        return content, config
+
+    async def _change(self, config: Config, terms: Terms, content: bytes | None) -> Outcome:
+        self._permit(config, terms, edited=content is not None)
+        self._balancer.vet(config)
+        changes = await self._describe(config, terms.dry_run)
+        if terms.dry_run:
+            return Outcome(applied=False, changes=changes)
+        # The file comes first: it is the truth, so a daemon that dies here finishes on restart.
+        before = self._content
+        if content is not None:
+            await self._store(content)
+        try:
+            await self._balancer.configure(config)
+        except BaseException as error:
+            with contextlib.suppress(LbctlError):
+                await self._store(before)
+            if isinstance(error, OSError):
+                raise LbctlError(f"the change cannot be applied: {error.strerror}") from None
+            raise
+        self.applied.set()
+        for change in changes[:_MOST_LOGGED]:
+            summary = "; ".join(change["details"][:_MOST_LOGGED])
+            extra = {"kind": "change", "fields": dict(change)}
+            log.info("service %s %s: %s", change["service"], change["change"], summary, extra=extra)
+        return Outcome(applied=True, changes=changes)
+
+    async def _store(self, content: bytes) -> None:
+        if content == self._content:
+            return
+        try:
+            await self._worker.run(files.replace_if_unchanged, self.path, self._content, content)
+        except files.ChangedMeanwhile:
+            raise self._edited_by_hand() from None
+        self._content = content
+
+    def _permit(self, config: Config, terms: Terms, edited: bool) -> None:
+        old = self._balancer.config
+        for key in _FIXED_KEYS:
+            if getattr(old.node, key) != getattr(config.node, key):
+                raise LbctlError(
+                    f"{self.path}: node.{key} cannot change while the daemon runs; "
+                    "put it back, or stop the daemon and start it again"
+                )
+        sizes = {name: len(service.backends) for name, service in old.services.items()}
+        refuse_losses(self.path, sizes, config, terms.force)
+        if edited and not terms.by_root:
+            for name, service in config.services.items():
+                check, former = service.check, old.services.get(name)
+                if check and check.type == "command" and check != (former and former.check):
+                    raise LbctlError("a command check runs as root, so only root may set one")
+
+    async def _describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
+        """Working out the shares builds every table twice more, so only a dry run does."""
+        balancer = self._balancer
+        old, current = balancer.config, dict(balancer.memberships)
+        decided = balancer.preview(config)[1] if with_shares else {}
+        reseeded = old.node.hash_seed != config.node.hash_seed
+
+        def describe(name: str) -> ServiceChange:
+            was, now = old.services.get(name), config.services.get(name)
+            plans = (side[name].plan if name in side else None for side in (current, decided))
+            return ServiceChange(
+                service=name,
+                change="removed" if not now else "changed" if was else "added",
+                details=difference.details(was, now) + ["hash_seed changed"] * reseeded,
+                moved=difference.moved_share(*plans) if with_shares else None,
+            )
+
+        def describe_all() -> list[ServiceChange]:
+            names = {**old.services, **config.services}
+            pairs = ((n, old.services.get(n), config.services.get(n)) for n in names)
+            return [
+                describe(n) for n, was, now in pairs if reseeded or (was is not now and was != now)
+            ]
+
+        return await self._worker.run(describe_all)
+
+    def _edited_by_hand(self) -> LbctlError:
+        return LbctlError(
+            f"{self.path} has changed since it was last applied; nothing was done. "
+            "See the difference with: lbctl reload --dry-run; then run lbctl reload, or undo it"
+        )

@@ -1,0 +1,77 @@
+"""The daemon's log, which is also the API's event stream."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+
+from lbctl.api.types import Event
+
+_BACKLOG = 4096
+_SYSLOG_LEVELS = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
+
+
+def as_event(record: logging.LogRecord) -> Event:
+    return Event(
+        time=record.created,
+        level=record.levelname.lower(),
+        kind=getattr(record, "kind", "log"),
+        message=logging.Formatter().format(record),
+        fields=getattr(record, "fields", {}),
+    )
+
+
+class _JsonFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(as_event(record), default=str)
+
+
+class _JournalFormat(logging.Formatter):
+    """journald adds the time itself, and reads each line's level from a prefix."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"<{_SYSLOG_LEVELS[record.levelname]}>"
+        return "\n".join(prefix + line for line in super().format(record).splitlines())
+
+
+class Events(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._queues: set[asyncio.Queue[Event | None]] = set()
+
+    @contextlib.contextmanager
+    def subscription(self) -> Iterator["asyncio.Queue[Event | None]"]:
+        """A subscriber that falls too far behind gets None, and nothing after it."""
+        self._queues.add(queue := asyncio.Queue[Event | None]())
+        try:
+            yield queue
+        finally:
+            self._queues.discard(queue)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._queues:
+            self._loop.call_soon_threadsafe(self._deliver, as_event(record))
+
+    def _deliver(self, event: Event) -> None:
+        for queue in list(self._queues):
+            queue.put_nowait(event)
+            if queue.qsize() > _BACKLOG:
+                queue.put_nowait(None)
+                self._queues.remove(queue)
+
+
+def start(style: str) -> None:
+    handler = logging.StreamHandler()
+    stream = os.fstat(sys.stderr.fileno())
+    if style == "json":
+        handler.setFormatter(_JsonFormat())
+    elif os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
+        handler.setFormatter(_JournalFormat())
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s"))
+    logging.getLogger().addHandler(handler)
+    logging.getLogger("lbctl").setLevel(logging.INFO)

@@ -1,0 +1,71 @@
+"""Aims each health probe, given the network as it is now."""
+
+from collections.abc import Mapping
+
+from lbctl.addresses import Address
+from lbctl.config.schema import Config
+from lbctl.daemon.network import Network
+from lbctl.datapath.hop import Hop
+from lbctl.datapath.members import Members
+from lbctl.errors import LbctlError
+from lbctl.health.target import Inconclusive, Target, Unhealthy
+from lbctl.health.watch import Watch
+from lbctl.kernel.netlink import Link
+
+_PROBE_TAG = 0x1BC7 << 18  # see bpf/probe.bpf.c
+_REMEDY = 'or set check.via = "address"'
+
+
+def require_probeable(config: Config, links: Mapping[int, Link]) -> None:
+    """An answer from a VIP that the balancer has too would be dropped as spoofed."""
+    local = {address: link for link in links.values() for address in link.addresses}
+    for name, service in config.services.items():
+        if service.check and service.check.via == "tunnel":
+            for vip in local.keys() & service.vip:
+                raise LbctlError(
+                    f"service {name}: VIP {vip} is also on this balancer's {local[vip].name}, so "
+                    f"checks cannot reach its backends; take it off {local[vip].name}, {_REMEDY}"
+                )
+
+
+def aim(
+    watch: Watch,
+    vip: Address,
+    interface: Link | None,
+    hop: Hop,
+    network: Network,
+    members: Members,
+) -> Target:
+    check, backend, _, port, protocol = watch.subject
+    if interface is None or not interface.up:
+        raise Inconclusive("the balancer's link is down")
+    if hop.trouble:
+        raise Unhealthy(f"no next hop: {hop.trouble}")
+    if check.via == "address":
+        return Target(backend, vip, port, protocol)
+    service = members.service_ids.get(watch.services[0], 0)
+    if (member := members.ids.get(service, {}).get(backend)) is None:
+        raise Inconclusive("the configuration is changing")
+    device = _device_toward(vip, interface, network)
+    return Target(backend, vip, port, protocol, _PROBE_TAG | member, device.name)
+
+
+def _device_toward(vip: Address, interface: Link, network: Network) -> Link:
+    """The stack must hand the probe to a gateway on the interface, or on a VLAN of it. The frame
+    is then redirected, so which gateway does not matter."""
+    route = network.route_to(vip)
+    if not isinstance(route, str):
+        if route.local:
+            raise Inconclusive(
+                f"VIP {vip} is also an address of this balancer; remove it, {_REMEDY}"
+            )
+        device = network.links.get(route.device)
+        if route.gateway and device and device.vlan and device.parent == interface.index:
+            return device
+    route = network.route_to(vip, interface.index)
+    if isinstance(route, str) or not route.gateway or route.device != interface.index:
+        raise Inconclusive(
+            f"this balancer has no route to VIP {vip} through a gateway on {interface.name}; "
+            f"add one, {_REMEDY}"
+        )
+    return interface

@@ -1,0 +1,125 @@
+"""What the daemon does by the clock."""
+
+import asyncio
+import logging
+import time
+from array import array
+
+from lbctl.api.types import Rates
+from lbctl.daemon import systemd
+from lbctl.daemon.balancer import Balancer
+from lbctl.daemon.worker import Worker
+from lbctl.datapath import layout
+from lbctl.datapath.balancer import Census
+from lbctl.errors import LbctlError
+from lbctl.kernel.bpf import RingReader
+
+_BEAT_SECONDS = 0.5
+_SWEEP_SECONDS = 30
+_REPORTS_A_BEAT = 256
+
+log = logging.getLogger("lbctl")
+
+
+class Upkeep:
+    def __init__(self, balancer: Balancer) -> None:
+        self._balancer, self._datapath = balancer, balancer.datapath
+        self._sweeper, self._saver = Worker("sweeper"), Worker("saver")
+        self._sweeping = asyncio.Lock()
+        self._census = Census({4: 0, 6: 0}, array("I", bytes(4 * layout.MEMBER_IDS)))
+        self._census_basis: object = None
+        self._totals = time.monotonic(), self._read_totals()
+        self._mtu_reports = RingReader(self._datapath.maps.mtu_reports, self._hear_of_mtu)
+        self._reports_left = _REPORTS_A_BEAT
+        self.rates = Rates(packets=0, bytes=0, drops=0, new_flows=0)
+        self.save_failure: str | None = None
+
+    async def beat(self) -> None:
+        """The heartbeat passes through the lock and the writer, so it stops if either hangs."""
+        balancer, loop = self._balancer, asyncio.get_running_loop()
+        while True:
+            async with balancer.lock:
+                balancer.look_at_interface()
+                await balancer.writer.run(self._datapath.writer.tables.reclaim_if_short)
+            balancer.announcer.speaker.heartbeat()
+            systemd.notify("WATCHDOG=1")
+            if balancer.path_mtus.expire(time.monotonic()):
+                balancer.touch()
+            self._reports_left = _REPORTS_A_BEAT
+            loop.add_reader(self._mtu_reports.ring.fd, self._mtu_reports.drain)
+            self._measure_rates()
+            await asyncio.sleep(_BEAT_SECONDS)
+
+    async def sweep(self) -> None:
+        """Reads the tables without the lock, and takes it only to free the IDs."""
+        balancer = self._balancer
+        while True:
+            async with self._sweeping:
+                async with balancer.lock:
+                    mark = self._datapath.writer.members.mark()
+                self._census = await self._sweeper.run(self._datapath.census, mark)
+                async with balancer.lock:
+                    await balancer.writer.run(self._datapath.release, mark)
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def census(self) -> Census:
+        """Counted afresh if a packet has been forwarded since the last count, or it has aged."""
+        async with self._sweeping:
+            forwarded = self._datapath.writer.counters.verdicts()["forwarded"]
+            period = self._census.entries[4] + self._census.entries[6] and time.monotonic() // 2
+            if (basis := (forwarded, period, id(self._balancer.config))) != self._census_basis:
+                self._census = await self._sweeper.run(self._datapath.census)
+                self._census_basis = basis
+            return self._census
+
+    async def save(self) -> None:
+        while True:
+            await self._balancer.has_unsaved.wait()
+            await self.save_now()
+            await asyncio.sleep(5 if self.save_failure else 0.05)
+
+    async def save_now(self) -> None:
+        balancer = self._balancer
+        names, balancer.unsaved = balancer.unsaved, set()
+        balancer.has_unsaved.clear()
+        try:
+            memories = {name: balancer.memory_of(name) for name in names}
+            await self._saver.run(balancer.store.save_services, memories)
+        except (LbctlError, OSError) as error:
+            if not self.save_failure:
+                log.error("health will not survive a restart: %s", error)
+            self.save_failure = f"health will not survive a restart: {error}"
+            balancer.unsaved |= names
+            balancer.has_unsaved.set()
+        else:
+            self.save_failure = None
+
+    def _hear_of_mtu(self, record: bytes) -> bool:
+        balancer = self._balancer
+        if balancer.path_mtus.learn(record, balancer.config, balancer.network.hops):
+            balancer.touch()
+        self._reports_left -= 1
+        if self._reports_left <= 0:  # a flood of forged reports waits for the next beat
+            asyncio.get_running_loop().remove_reader(self._mtu_reports.ring.fd)
+        return self._reports_left > 0
+
+    def _read_totals(self) -> tuple[int, int, int, int]:
+        writer = self._datapath.writer
+        verdicts = writer.counters.verdicts()
+        return (
+            verdicts["forwarded"] + verdicts["fragmented"],
+            sum(writer.counters.members(writer.members.high_water)[1::2]),
+            sum(count for name, count in verdicts.items() if name.startswith("drop_")),
+            writer.counters.events()["flow_miss"],
+        )
+
+    def _measure_rates(self) -> None:
+        (then, before), now = self._totals, time.monotonic()
+        if now - then < 1:
+            return
+        self._totals = now, (totals := self._read_totals())
+        packets, size, drops, flows = (
+            round(max(0, new - old) / (now - then), 1)
+            for old, new in zip(before, totals, strict=True)
+        )
+        self.rates = Rates(packets=packets, bytes=size, drops=drops, new_flows=flows)
