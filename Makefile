@@ -1,0 +1,54 @@
+# Every target installs what it needs. They are written for Debian 12, and run as root.
+
+VENV := .venv
+BIN := $(VENV)/bin
+PYTHON ?= /usr/bin/python3
+SOURCES := pyproject.toml hatch_build.py $(wildcard bpf/* native/* bgp/*.conf deploy/*.service)
+
+DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
+TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus
+
+.PHONY: demo test lint bench format clean demo-packages test-packages
+
+demo: demo-packages $(VENV)/installed
+	$(BIN)/lbctl demo
+
+test: test-packages lint
+	$(BIN)/pytest
+
+lint: $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror bpf/* native/* bench/*.c
+
+# make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.
+bench: demo-packages $(VENV)/tools
+	$(BIN)/python -m bench.datapath $(if $(KATRAN),--katran $(KATRAN))
+	$(BIN)/python -m bench.control
+
+format: $(VENV)/tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i bpf/* native/* bench/*.c
+	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
+	$(BIN)/python -m tests.reference > docs/commands.md
+
+clean:
+	rm -rf $(VENV) build dist lbctl/compiled
+
+demo-packages:
+	scripts/install-packages $(DEMO_PACKAGES)
+
+test-packages:
+	scripts/install-packages $(TEST_PACKAGES)
+
+# Installing the package compiles the C, with -Wall -Werror.
+$(VENV)/installed: $(SOURCES) | demo-packages
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/tools: $(VENV)/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
