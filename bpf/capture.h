@@ -56,8 +56,7 @@ OUTLINE int capture(struct xdp_md *ctx, const struct decision *decision)
 		                        decision->member, bpf_xdp_get_buff_len(ctx)};
 
 	u64 bytes = smaller(copy->record.frame_bytes, state.capture.bytes);
-	OPAQUE(bytes);
-	if (bytes < 1 || bytes > CAPTURE_BYTES || bpf_xdp_load_bytes(ctx, 0, copy->frame, bytes) ||
+	if (!within(&bytes, 1, CAPTURE_BYTES) || bpf_xdp_load_bytes(ctx, 0, copy->frame, bytes) ||
 	    bpf_ringbuf_output(&captures, copy, sizeof(copy->record) + bytes, 0))
 		count->events[EVENT_CAPTURE_LOST]++;
 	return 0;

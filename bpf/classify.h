@@ -16,6 +16,27 @@ struct decision {
 	bool icmp_error;
 };
 
+// Kept off the stack, where a whole chain of calls has 512 bytes between them.
+struct scratch {
+	struct ip_packet packet;
+	struct ip_packet quote;
+	struct decision decision;
+};
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	MAP_NUMBER(max_entries, 1);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct scratch);
+} scratch SEC(".maps");
+
+INLINE struct scratch *own_scratch(void)
+{
+	u32 zero = 0;
+
+	return bpf_map_lookup_elem(&scratch, &zero);
+}
+
 struct datagram {
 	struct address client;
 	struct address vip;
@@ -74,16 +95,11 @@ INLINE enum verdict classify_later_fragment(const struct ip_packet *packet,
 	return fate->verdict;
 }
 
-// Finds the service and member of `decision->flow`. A member that is set already stays.
-OUTLINE int classify_flow(struct decision *decision)
+INLINE enum verdict classify_family(struct decision *decision, bool ipv6, struct counters *count)
 {
-	struct counters *count = own_counters();
-
-	if (!decision || !count)
-		return VERDICT_PASSED;
-	// A copy, so that the verifier sees the family stay the same from test to test.
 	struct flow flow = decision->flow;
 
+	flow.ipv6 = ipv6;
 	decision->service = find_service(&flow);
 	if (!decision->service)
 		return VERDICT_PASSED;
@@ -94,6 +110,18 @@ OUTLINE int classify_flow(struct decision *decision)
 		decision->member =
 		        choose_member(decision->service, &flow, decision->tcp_flags, count);
 	return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
+}
+
+// Finds the service and member of `decision->flow`. A member that is set already stays.
+OUTLINE int classify_flow(struct decision *decision)
+{
+	struct counters *count = own_counters();
+
+	if (!decision || !count)
+		return VERDICT_PASSED;
+	// With a constant family, the verifier sees each table used with its own size of bucket.
+	return decision->flow.ipv6 ? classify_family(decision, true, count)
+	                           : classify_family(decision, false, count);
 }
 
 INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packet *packet,
@@ -129,15 +157,19 @@ INLINE bool is_icmp_error(const struct icmp *icmp, bool ipv6)
 	       icmp->type == ICMP_PARAMETER_PROBLEM;
 }
 
-INLINE int parse_quote(struct xdp_md *ctx, const struct ip_packet *error, struct ip_packet *quote)
+// Returns the packet that an error quotes, or null if that is malformed.
+INLINE const struct ip_packet *parse_quote(struct xdp_md *ctx, const struct ip_packet *error)
 {
-	*quote = (struct ip_packet){.start = error->payload + sizeof(struct icmp),
-	                            .ipv6 = error->ipv6};
-	int result = parse_ip(ctx, quote);
+	struct scratch *own = own_scratch();
 
-	return result == PARSE_OK && quote->payload <= error->start + error->length
-	               ? PARSE_OK
-		       : PARSE_MALFORMED;
+	if (!own)
+		return NULL;
+	own->quote = (struct ip_packet){.start = error->payload + sizeof(struct icmp),
+	                                .ipv6 = error->ipv6};
+	if (parse_ip(ctx, &own->quote) != PARSE_OK ||
+	    own->quote.payload > error->start + error->length)
+		return NULL;
+	return &own->quote;
 }
 
 // An error quotes a backend's reply, so the flow is the quote reversed. Only the ports are read:
@@ -145,22 +177,22 @@ INLINE int parse_quote(struct xdp_md *ctx, const struct ip_packet *error, struct
 INLINE enum verdict classify_icmp_error(struct xdp_md *ctx, const struct ip_packet *packet,
                                         struct decision *decision)
 {
-	struct ip_packet quote;
+	const struct ip_packet *quote = parse_quote(ctx, packet);
 	u32 ports;
 
-	if (parse_quote(ctx, packet, &quote) != PARSE_OK)
+	if (!quote)
 		return VERDICT_DROP_MALFORMED;
-	if (quote.fragment == LATER_FRAGMENT ||
-	    !same_address(&quote.source, &packet->destination) ||
-	    (quote.protocol != PROTOCOL_TCP && quote.protocol != PROTOCOL_UDP))
+	if (quote->fragment == LATER_FRAGMENT ||
+	    !same_address(&quote->source, &packet->destination) ||
+	    (quote->protocol != PROTOCOL_TCP && quote->protocol != PROTOCOL_UDP))
 		return VERDICT_PASSED;
-	if (quote.payload + sizeof(ports) > packet->start + packet->length ||
-	    bpf_xdp_load_bytes(ctx, quote.payload, &ports, sizeof(ports)))
+	if (quote->payload + sizeof(ports) > packet->start + packet->length ||
+	    bpf_xdp_load_bytes(ctx, quote->payload, &ports, sizeof(ports)))
 		return VERDICT_DROP_MALFORMED;
 
-	decision->flow.client = quote.destination;
+	decision->flow.client = quote->destination;
 	decision->flow.ports = ports >> 16 | ports << 16;
-	decision->flow.protocol = quote.protocol;
+	decision->flow.protocol = quote->protocol;
 	decision->icmp_error = true;
 	return classify_flow(decision);
 }
@@ -183,7 +215,6 @@ INLINE enum verdict classify_icmp(struct xdp_md *ctx, const struct ip_packet *pa
 // was ours, and lowers the backend's MTU.
 OUTLINE int report_tunnel_mtu(struct xdp_md *ctx, const struct ip_packet *packet)
 {
-	struct ip_packet quote;
 	struct icmp icmp;
 
 	if (!packet || !load_payload(ctx, packet, &icmp, sizeof(icmp)))
@@ -191,12 +222,12 @@ OUTLINE int report_tunnel_mtu(struct xdp_md *ctx, const struct ip_packet *packet
 	if (packet->ipv6 ? icmp.type != ICMPV6_TOO_BIG
 	                 : icmp.type != ICMP_UNREACHABLE || icmp.code != ICMP_FRAGMENTATION_NEEDED)
 		return 0;
-	if (parse_quote(ctx, packet, &quote) != PARSE_OK ||
-	    (quote.protocol != PROTOCOL_IPV4 && quote.protocol != PROTOCOL_IPV6))
+	const struct ip_packet *quote = parse_quote(ctx, packet);
+	if (!quote || (quote->protocol != PROTOCOL_IPV4 && quote->protocol != PROTOCOL_IPV6))
 		return 0;
 
 	u32 mtu = swap32(icmp.rest);
-	struct mtu_report report = {quote.source, quote.destination,
+	struct mtu_report report = {quote->source, quote->destination,
 	                            packet->ipv6 ? mtu : mtu & 0xffff, packet->ipv6};
 	return bpf_ringbuf_output(&mtu_reports, &report, sizeof(report), 0);
 }
@@ -219,9 +250,10 @@ INLINE enum verdict classify_for_vip(struct xdp_md *ctx, const struct ip_packet 
 }
 
 // Whatever is not addressed to a VIP is passed, however broken it is.
-OUTLINE int classify(struct xdp_md *ctx, struct ip_packet *packet, struct decision *decision)
+INLINE enum verdict classify(struct xdp_md *ctx, struct ip_packet *packet,
+                             struct decision *decision)
 {
-	if (!packet || !decision || !parse_link(ctx, packet))
+	if (!parse_link(ctx, packet))
 		return VERDICT_PASSED;
 	int parsed = parse_ip(ctx, packet);
 	if (parsed == PARSE_UNREADABLE)

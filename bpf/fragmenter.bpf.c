@@ -76,10 +76,8 @@ OUTLINE int send_piece(struct __sk_buff *skb, struct job *job)
 	write_headers(work->headers, member, vlan, ipv6, &inner);
 	job->sent += bytes;
 
-	OPAQUE(bytes);
-	OPAQUE(header_bytes);
-	if (bytes < 1 || bytes > MAX_PACKET_BYTES - 256 || header_bytes < IPV4_BYTES ||
-	    header_bytes > MAX_IPV4_HEADER_BYTES)
+	if (!within(&bytes, 1, MAX_PACKET_BYTES - 256) ||
+	    !within(&header_bytes, IPV4_BYTES, MAX_IPV4_HEADER_BYTES))
 		return false;
 	return !bpf_skb_change_tail(skb, outer_bytes + inner.length, 0) &&
 	       !bpf_skb_store_bytes(skb, 0, work->headers, outer_bytes, 0) &&
@@ -102,8 +100,7 @@ INLINE bool load_job(struct __sk_buff *skb, struct job *job)
 	job->fragment = ip->fragment;
 
 	u64 bytes = job->payload_bytes;
-	OPAQUE(bytes);
-	return bytes >= 1 && bytes <= MAX_PACKET_BYTES &&
+	return within(&bytes, 1, MAX_PACKET_BYTES) &&
 	       !bpf_skb_load_bytes(skb, start + job->header_bytes, work->payload, bytes);
 }
 

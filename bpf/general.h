@@ -102,16 +102,22 @@ INLINE void count_decision(const struct ip_packet *packet, const struct decision
 // `member` is the common path's choice, if it got as far as making one.
 OUTLINE int balance_any(struct xdp_md *ctx, u32 member, u32 sampled)
 {
-	struct ip_packet packet = {};
-	struct decision decision = {.member = member};
+	struct scratch *own = own_scratch();
 
-	decision.verdict = classify(ctx, &packet, &decision);
-	if (decision.verdict == VERDICT_FORWARDED)
-		decision.verdict = classify_exit(&packet, member_at(decision.member));
+	if (!own)
+		return XDP_PASS;
+	struct ip_packet *packet = &own->packet;
+	struct decision *decision = &own->decision;
+
+	*packet = (struct ip_packet){};
+	*decision = (struct decision){.member = member};
+	decision->verdict = classify(ctx, packet, decision);
+	if (decision->verdict == VERDICT_FORWARDED)
+		decision->verdict = classify_exit(packet, member_at(decision->member));
 	if (sampled)
-		capture(ctx, &decision);
-	int action = act(ctx, &packet, &decision);
+		capture(ctx, decision);
+	int action = act(ctx, packet, decision);
 
-	count_decision(&packet, &decision);
+	count_decision(packet, decision);
 	return action;
 }

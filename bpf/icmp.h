@@ -115,8 +115,7 @@ INLINE bool wrap_quote(struct xdp_md *ctx, const struct ip_packet *packet, bool 
 	u64 start = packet->start;
 	int excess = bpf_xdp_get_buff_len(ctx) - start - (message_bytes - sizeof(struct icmp));
 
-	OPAQUE(start);
-	if (start < ETHERNET_BYTES || start > sizeof(*link) || excess < 0 ||
+	if (!within(&start, ETHERNET_BYTES, sizeof(*link)) || excess < 0 ||
 	    bpf_xdp_adjust_tail(ctx, -excess) || bpf_xdp_adjust_head(ctx, -added) ||
 	    bpf_xdp_store_bytes(ctx, 0, link, start))
 		return false;

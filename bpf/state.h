@@ -27,6 +27,15 @@ INLINE u64 bounded(u64 index, u64 power_of_two)
 	return index & (power_of_two - 1);
 }
 
+// A range check that the verifier can follow. Left to itself, the compiler tests `*value - least`
+// or `*value != 0`, from which Linux 6.1 learns nothing of `*value`.
+INLINE bool within(u64 *value, u64 least, u64 most)
+{
+	OPAQUE(*value);
+	OPAQUE(least);
+	return *value >= least && *value <= most;
+}
+
 INLINE const struct member *member_at(u32 id)
 {
 	return &state.members[bounded(id, MEMBER_IDS)];
