@@ -1,0 +1,50 @@
+"""The verifier accepts every program, with room to spare."""
+
+import os
+import re
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+
+import pytest
+
+from lbctl.agent import attachment
+from lbctl.datapath.flows import FlowTable, buckets_for
+from lbctl.datapath.maps import Maps
+from lbctl.datapath.programs import Programs
+from lbctl.lab.host import Host
+from lbctl.lab.site import VIP4
+
+VERIFIER_LIMIT = 1_000_000
+
+
+@pytest.fixture
+def maps(tmp_path):
+    host = Host("pins", tmp_path)
+    yield Maps(host.path("/sys/fs/bpf"))
+    host.close()
+
+
+@pytest.fixture
+def verified(capsys):
+    def count(name, program):
+        facts = Path(f"/proc/self/fdinfo/{program.fd}").read_text()
+        instructions = int(re.search(r"verified_insns:\s*(\d+)", facts)[1])
+        with capsys.disabled():
+            print(f"\n{name}: {instructions:,} instructions verified by {os.uname().release}")
+        return instructions
+
+    return count
+
+
+def test_the_balancer_takes_under_half_of_the_verifiers_limit(maps, verified):
+    flows = {version: FlowTable.create(maps, version, buckets_for(16384)) for version in (4, 6)}
+    programs = Programs(maps, flows)  # which loads the clock, fragmenter and probe too
+    assert 0 < verified("balancer", programs.balancer) < VERIFIER_LIMIT // 2
+
+
+def test_the_agent_takes_under_half_of_the_verifiers_limit(verified):
+    programs = attachment.load(
+        [ip_address(VIP4)], [ip_network("192.0.2.0/24")], 1480, attachment.new_counters()
+    )
+    for name in ("lbctl_agent", "lbctl_agent_mss"):
+        assert 0 < verified(name, programs.program(name)) < VERIFIER_LIMIT // 2

@@ -1,0 +1,45 @@
+"""What every arrangement of links and tunnels must carry."""
+
+import contextlib
+import os
+
+from lbctl.lab.host import wait_for
+from lbctl.lab.servers import UDP_PORT
+from tests.conftest import service
+
+SECONDS = 5 * float(os.environ.get("LBCTL_LAB_PATIENCE", "1"))
+CHECK = 'check = { type = "http", path = "/healthz", timeout = "3s", rise = 1, fall = 1 }'
+UPLOAD = bytes(range(256)) * 4096
+
+
+def services(name, backend, vip):
+    """A checked web service of that name, and a UDP one beside it."""
+    return service(name, [backend], vip=vip, extra=CHECK) + service(
+        f"{name}-echo", [backend], vip=vip, port=UDP_PORT, extra='protocol = "udp"'
+    )
+
+
+def wait_for_health(balancer, name, health):
+    def reached():
+        (found,) = (each for each in balancer.api.status()["services"] if each["name"] == name)
+        print(found["backends"][0]["health"], found["backends"][0]["reason"])
+        return found["backends"][0]["health"] == health
+
+    wait_for(reached, f"{name}'s backend to be {health}", 10)
+
+
+def connect(client, vip):
+    return contextlib.closing(client.connect(vip, SECONDS))
+
+
+def assert_tcp(client, vip, backend, upload=b""):
+    with connect(client, vip) as connection:
+        address = client.ipv6 if ":" in vip else client.ipv4
+        assert connection.request(upload) == (backend.name, address, len(upload))
+
+
+def assert_udp(client, vip, backend, size=100):
+    with client.udp(vip) as opened:
+        opened.settimeout(SECONDS)
+        opened.send(UPLOAD[:size])
+        assert opened.recv(1 << 16) == f"{backend.name} ".encode() + UPLOAD[:size]

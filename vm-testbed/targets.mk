@@ -1,0 +1,26 @@
+# Tests on Debian's own kernels, in QEMU. See docs/testbed.md.
+
+VM_PACKAGES := qemu-system-x86 busybox-static kmod xz-utils procps
+VAGRANT_PACKAGES := vagrant vagrant-libvirt
+VM_PYTEST := pytest -p no:cacheprovider --timeout 1200
+
+.PHONY: test-vm test-vm-quick vm-packages vm-bytecode vagrant-validate
+
+test-vm: vm-packages vm-bytecode
+	vm-testbed/run 6.1 $(VM_PYTEST) tests/vm tests/packets
+	vm-testbed/run 6.12 $(VM_PYTEST) tests/vm tests/packets
+
+test-vm-quick: vm-packages vm-bytecode vagrant-validate
+	VM_SECONDS=600 vm-testbed/run 6.1 $(VM_PYTEST) tests/vm/test_load.py tests/vm/test_tunnels.py
+
+vagrant-validate: vm-packages
+	scripts/install-packages $(VAGRANT_PACKAGES)
+	VAGRANT_CHECKPOINT_DISABLE=1 VAGRANT_DEFAULT_PROVIDER=libvirt vagrant validate
+
+# After the tools, so that a parallel make runs one apt at a time.
+vm-packages: $(VENV)/tools
+	scripts/install-packages $(VM_PACKAGES)
+
+# The guest forgets what it compiles, and is slow at it.
+vm-bytecode: $(VENV)/tools
+	$(BIN)/python -m compileall -q lbctl
