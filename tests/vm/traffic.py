@@ -20,12 +20,17 @@ def services(name, backend, vip):
 
 
 def wait_for_health(balancer, name, health):
+    backend = {}
+
     def reached():
         (found,) = (each for each in balancer.api.status()["services"] if each["name"] == name)
-        print(found["backends"][0]["health"], found["backends"][0]["reason"])
-        return found["backends"][0]["health"] == health
+        backend.update(found["backends"][0])
+        return backend["health"] == health
 
-    wait_for(reached, f"{name}'s backend to be {health}", 10)
+    try:
+        wait_for(reached, f"{name}'s backend to be {health}", 10)
+    finally:
+        print(backend)
 
 
 def connect(client, vip):
