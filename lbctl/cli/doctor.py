@@ -1,12 +1,91 @@
-"""The command that tests the path and names the broken step."""
+"""`lbctl doctor`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import click
 
-from lbctl.cli.options import daemon
+from lbctl.addresses import Address, Prefix, parse_host_address, parse_prefix
+from lbctl.cli.agent import pin_dir_option
+from lbctl.cli.options import (
+    ListingCommand,
+    complete_service,
+    config_path,
+    daemon,
+    json_option,
+    parsed_by,
+)
+from lbctl.cli.screen import Line, show, show_json
+from lbctl.errors import LbctlError
+
+if TYPE_CHECKING:
+    from lbctl.doctor.findings import Finding
+
+_STYLES = {"ok": "", "warning": "yellow", "broken": "bold red"}
 
 
-@click.command()
-def doctor() -> None:
-    """Test the path step by step, and name what is broken and its cure."""
-    for warning in daemon().status(brief=True)["warnings"]:
-        click.echo(warning)
+@click.command(cls=ListingCommand)
+@click.argument("service", required=False, shell_complete=complete_service)
+@click.option("--backend", metavar="ADDRESS", help="On a balancer: only this backend.")
+@click.option(
+    "--vip",
+    "vips",
+    multiple=True,
+    metavar="ADDRESS...",
+    callback=parsed_by(parse_host_address),
+    help="On a backend: the VIPs that it should serve.",
+)
+@click.option(
+    "--from",
+    "sources",
+    multiple=True,
+    metavar="CIDR...",
+    callback=parsed_by(parse_prefix),
+    help="On a backend: the outer sources that it should accept.",
+)
+@pin_dir_option
+@json_option
+def doctor(
+    service: str | None,
+    backend: str | None,
+    vips: list[Address],
+    sources: list[Prefix],
+    pin_dir: str,
+    as_json: bool,
+) -> None:
+    """Test the path, on a balancer or a backend. Exits 0 only if no step is broken."""
+    from lbctl.doctor import roles
+    from lbctl.doctor.findings import any_broken
+
+    if (service or backend) and (vips or sources):
+        raise LbctlError(
+            "SERVICE and --backend are for a balancer, and --vip and --from for a backend; "
+            "give one kind"
+        )
+    request = roles.Request(service, _address(backend), vips, sources, config_path(), pin_dir)
+    findings = roles.examine(daemon(), request)
+    if as_json:
+        show_json({"findings": [finding._asdict() for finding in findings]})
+    else:
+        show(_lines(findings))
+    sys.stdout.flush()
+    sys.exit(int(any_broken(findings)))
+
+
+def _address(text: str | None) -> Address | None:
+    try:
+        return None if text is None else parse_host_address(text)
+    except ValueError as error:
+        raise LbctlError(f"--backend {text}: {error}") from None
+
+
+def _lines(findings: list[Finding]) -> Iterator[Line]:
+    for step, result, detail, cure in findings:
+        yield Line(f"{result:<8} {step:<14} {detail}", _STYLES[result])
+        if cure:
+            yield Line(f"{'':<8} {'':<14} Cure: {cure}")
+    steps = dict.fromkeys(finding.step for finding in findings if finding.result == "broken")
+    yield Line(f"Broken: {', '.join(steps)}." if steps else "Nothing is broken.", "bold")

@@ -1,0 +1,1 @@
+"""Tests the path from a balancer to its backends, and names the step that is broken."""

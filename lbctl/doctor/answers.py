@@ -1,0 +1,128 @@
+"""Reads what comes back: replies to probes, and ICMP errors about tunnel packets."""
+
+import struct
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from socket import IPPROTO_TCP, IPPROTO_UDP
+from typing import Literal, NamedTuple
+
+from lbctl.addresses import Address
+from lbctl.doctor.packets import ACK, ICMP, RESET, TUNNEL, Probe, Tunnel, transport_checksum
+
+Complaint = Literal["not taken", "prohibited", "too big", "unreachable"]
+
+_ECHO_REPLY = {4: 0, 6: 129}
+_UNREACHABLE = {4: 3, 6: 1}
+_TIME_EXCEEDED = {4: 11, 6: 3}
+# By family, type and code. A host with no tunnel driver blames the protocol, and one whose
+# driver has no matching device blames the port.
+_COMPLAINTS: dict[tuple[int, int, int], Complaint] = {
+    (4, 3, 2): "not taken",
+    (4, 3, 3): "not taken",
+    (4, 3, 4): "too big",
+    (4, 3, 9): "prohibited",
+    (4, 3, 10): "prohibited",
+    (4, 3, 13): "prohibited",
+    (6, 1, 1): "prohibited",
+    (6, 1, 4): "not taken",
+    (6, 1, 5): "prohibited",
+    (6, 2, 0): "too big",
+    (6, 4, 1): "not taken",
+}
+
+
+class Reply(NamedTuple):
+    token: int
+    kind: Literal["answered", "closed", "rejected"]
+    bad_checksum: bool = False
+
+
+class Bounce(NamedTuple):
+    """An error about a tunnel packet. Hosts send about one a second, and it may well be spent on
+    a client's packet or a health check, so all of them count and not only those about probes."""
+
+    complaint: Complaint
+    reporter: Address
+    tunnel: Tunnel
+    destination: Address | None  # of the inner packet, if that much is quoted
+    mtu: int
+
+
+@dataclass
+class Heard:
+    replies: dict[Probe, Reply] = field(default_factory=dict)
+    bounces: dict[Tunnel, list[Bounce]] = field(default_factory=dict)
+
+    def reached(self, probe: Probe) -> bool:
+        return probe in self.replies and self.replies[probe].kind != "rejected"
+
+    def bounce(self, probe: Probe, complaint: Complaint) -> Bounce | None:
+        bounces = self.bounces.get(probe.tunnel, []) if probe.tunnel else []
+        about = (each for each in bounces if each.destination in (probe.destination, None))
+        return next((each for each in about if each.complaint == complaint), None)
+
+    def settled(self, probe: Probe) -> bool:
+        if probe.size:
+            return probe in self.replies or bool(self.bounce(probe, "too big"))
+        final: tuple[Complaint, ...] = ("not taken", "prohibited")
+        return probe in self.replies or any(self.bounce(probe, each) for each in final)
+
+
+class _Ip(NamedTuple):
+    source: Address
+    destination: Address
+    protocol: int
+    body: bytes
+
+
+def read(packet: bytes) -> Reply | Bounce | None:
+    if (ip := _parse(packet)) is None or len(ip.body) < 8:
+        return None
+    if ip.protocol == IPPROTO_TCP:
+        return _read_segment(ip)
+    if ip.protocol != ICMP[ip.source.version]:
+        return None
+    if ip.body[0] == _ECHO_REPLY[ip.source.version]:
+        return Reply(int.from_bytes(ip.body[4:8]), "answered")
+    return _read_error(ip)
+
+
+def _read_segment(ip: _Ip) -> Reply | None:
+    if len(ip.body) < 20 or not ip.body[13] & ACK:
+        return None
+    token = int.from_bytes(ip.body[8:12]) - 1
+    kind: Literal["answered", "closed"] = "closed" if ip.body[13] & RESET else "answered"
+    return Reply(token, kind, bad_checksum=transport_checksum(*ip) != 0)
+
+
+def _read_error(ip: _Ip) -> Reply | Bounce | None:
+    version, (kind, code, mtu) = ip.source.version, struct.unpack_from("!BB4xH", ip.body)
+    complaint = _COMPLAINTS.get((version, kind, code))
+    if complaint is None and kind in (_UNREACHABLE[version], _TIME_EXCEEDED[version]):
+        complaint = "unreachable"
+    if complaint is None or (quoted := _parse(ip.body[8:])) is None:
+        return None
+    if quoted.protocol not in TUNNEL.values():
+        return _read_refusal(quoted, complaint)
+    if complaint == "not taken" and ip.source != quoted.destination:
+        complaint = "prohibited"  # a firewall on the way, rejecting in its default manner
+    inner = _parse(quoted.body)
+    tunnel = Tunnel(quoted.source, quoted.destination)
+    return Bounce(complaint, ip.source, tunnel, inner.destination if inner else None, mtu)
+
+
+def _read_refusal(quoted: _Ip, complaint: Complaint) -> Reply:
+    if quoted.protocol != IPPROTO_UDP:
+        return Reply(int.from_bytes(quoted.body[4:8]), "rejected")
+    token = int.from_bytes(quoted.body[8:12])
+    return Reply(token, "closed" if complaint == "not taken" else "rejected")
+
+
+def _parse(packet: bytes) -> _Ip | None:
+    if len(packet) >= 20 and packet[0] >> 4 == 4:
+        body = packet[4 * (packet[0] & 0xF) : int.from_bytes(packet[2:4])]
+        return _Ip(ip_address(packet[12:16]), ip_address(packet[16:20]), packet[9], body)
+    if len(packet) >= 40 and packet[0] >> 4 == 6:
+        body = packet[40 : 40 + int.from_bytes(packet[4:6])]
+        return _Ip(ip_address(packet[8:24]), ip_address(packet[24:40]), packet[6], body)
+    return None

@@ -1,0 +1,118 @@
+"""Examines a balancer: asks its daemon, probes its backends, and has both judged."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+from lbctl.addresses import Address, parse_address
+from lbctl.api.client import Client
+from lbctl.api.types import ServiceStatus, Status
+from lbctl.doctor import nic, node, offloads, path, routing, targets
+from lbctl.doctor.answers import Heard
+from lbctl.doctor.findings import Finding, Step, any_broken, merged, ok, some, warning
+from lbctl.doctor.packets import Probe
+from lbctl.doctor.prober import open_prober
+from lbctl.doctor.targets import Membership, Target
+from lbctl.errors import LbctlError
+from lbctl.kernel import netlink
+
+_MOST_MEMBERS = 20_000  # listing more would take seconds
+_SAMPLED_SERVICES = 8
+_SIZES_SECONDS = 0.5
+
+
+def examine(
+    api: Client, status: Status, service: str | None, backend: Address | None
+) -> list[Finding]:
+    services = _services(api, status, service, backend)
+    links = netlink.current_links()
+    link = netlink.named(links, status["interface"])
+    found = [*node.judge_daemon(status), node.judge_link(status["interface"], link)]
+    if not (link and link.up):
+        return found
+    vips = {vip for each in services for vip in each["vips"]}
+    found += [node.judge_mode(status), *node.judge_bgp(status["bgp"], vips)]
+    found += _examine_paths(status, services, links, all_well=not any_broken(found))
+    return found + node.judge_drops(status, api.status(brief=True))
+
+
+def _services(
+    api: Client, status: Status, name: str | None, backend: Address | None
+) -> list[ServiceStatus]:
+    if name:
+        services = [api.service(name)]
+    elif backend or sum(each["configured"] for each in status["services"]) <= _MOST_MEMBERS:
+        services = api.services()
+    else:
+        names = [each["name"] for each in status["services"]]
+        sample = random.sample(names, min(len(names), _SAMPLED_SERVICES))
+        return [api.service(s["name"]) if s["name"] in sample else s for s in status["services"]]
+    return _with_only(backend, services, name) if backend else services
+
+
+def _with_only(
+    backend: Address, services: list[ServiceStatus], name: str | None
+) -> list[ServiceStatus]:
+    for service in services:
+        service["backends"] = [b for b in service["backends"] if b["address"] == str(backend)]
+    if not (services := [service for service in services if service["backends"]]):
+        where = f"service {name}" if name else "any service"
+        raise LbctlError(f"{backend} is not a backend of {where}; see: lbctl status --all")
+    return services
+
+
+def _examine_paths(
+    status: Status, services: list[ServiceStatus], links: dict[int, netlink.Link], all_well: bool
+) -> list[Finding]:
+    name, backends = status["interface"], targets.by_backend(services)
+    hops = {address: node.judge_hop(each[0][1]) for address, each in backends.items()}
+    routable = {a: each for a, each in backends.items() if hops[a].result == "ok"}
+    aimed = [t for a in targets.choose(routable) if (t := targets.aim(routable[a], links, name))]
+    routed, before = routing.probes(aimed, links), nic.read(name)
+    try:
+        heard = _probe(aimed, routed)
+        found = list(_coverage(services, routable, aimed))
+    except PermissionError:
+        heard, aimed, routed = Heard(), [], []
+        found = [warning(Step.PROBES, "no backend was probed", "run lbctl doctor as root")]
+    paths = [*hops.items(), *((t.tunnel.backend, f) for t in aimed for f in path.judge(t, heard))]
+    found += merged((address, _excused(finding, backends[address])) for address, finding in paths)
+    found += offloads.judge(status, before, nic.read(name), heard)
+    found += node.judge_checks(services, {str(a) for a, f in paths if f.result == "broken"})
+    return found + (routing.judge(routed, heard) if all_well and not any_broken(found) else [])
+
+
+def _probe(aimed: Sequence[Target], routed: list[Probe]) -> Heard:
+    """Controls wait for the second round, since they would use up a backend's ICMP errors."""
+    with open_prober() as prober:
+        heard = prober.heard
+        prober.ask(routed + [p for target in aimed for p in target.tunnelled() + target.plain()])
+        prober.ask(p for target in aimed for p in target.second_round(heard))
+        prober.ask((p for target in aimed for p in target.smaller_sizes(heard)), _SIZES_SECONDS)
+    return heard
+
+
+def _excused(finding: Finding, memberships: Sequence[Membership]) -> Finding:
+    """A drained backend may well be switched off."""
+    if finding.result == "broken" and all(each["role"] == "draining" for _, each in memberships):
+        return finding._replace(result="warning", detail=f"{finding.detail} (it is drained)")
+    return finding
+
+
+def _coverage(
+    services: list[ServiceStatus],
+    backends: Mapping[Address, Sequence[Membership]],
+    aimed: Sequence[Target],
+) -> Iterator[Finding]:
+    detail = f"probed {len(aimed)} of {len(backends)} backends"
+    if sum(each["configured"] for each in services) > _MOST_MEMBERS:
+        detail = f"probed {len(aimed)} backends"
+    if len(backends) > targets.MOST_BACKENDS:
+        detail += ": those in trouble, and a sample. Name a service or --backend for others"
+    yield ok(Step.PROBES, detail)
+    if any(len(target.frontends) == targets.MOST_FRONTENDS for target in aimed):
+        yield ok(Step.PROBES, f"up to {targets.MOST_FRONTENDS} pairs of VIP and port on each")
+    families = {version for target in aimed for version in target.own}
+    vips = (parse_address(vip) for each in services for vip in each["vips"])
+    if backends and (untested := [vip for vip in vips if vip.version not in families]):
+        detail = f"{some(untested)} was not probed: this balancer has no address to be answered at"
+        yield warning(Step.PROBES, detail, "give the interface an address of that family")

@@ -1,0 +1,78 @@
+"""What doctor says of each step."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+_NAMED = 4
+
+Result = Literal["ok", "warning", "broken"]
+
+
+class Step(StrEnum):
+    """In the order of the report."""
+
+    ROLE = "role"
+    DAEMON = "daemon"
+    LINK = "link"
+    ATTACH_MODE = "attach mode"
+    OFFLOADS = "offloads"
+    PROBES = "probes"
+    NEXT_HOP = "next hop"
+    BACKEND = "backend"
+    OUTER_SOURCE = "outer source"
+    DECAPSULATION = "decapsulation"
+    VIP = "VIP"
+    RP_FILTER = "rp_filter"
+    ARP = "ARP"
+    LISTENER = "listener"
+    MTU = "MTU"
+    CHECKS = "checks"
+    DROPS = "drops"
+    BGP = "BGP"
+    ROUTE = "route"
+
+
+class Finding(NamedTuple):
+    step: Step
+    result: Result
+    detail: str
+    cure: str | None = None
+
+
+def ok(step: Step, detail: str) -> Finding:
+    return Finding(step, "ok", detail)
+
+
+def warning(step: Step, detail: str, cure: str) -> Finding:
+    return Finding(step, "warning", detail, cure)
+
+
+def broken(step: Step, detail: str, cure: str) -> Finding:
+    return Finding(step, "broken", detail, cure)
+
+
+def any_broken(findings: Iterable[Finding]) -> bool:
+    return any(finding.result == "broken" for finding in findings)
+
+
+def some(items: Iterable[object]) -> str:
+    names = list(dict.fromkeys(map(str, items)))
+    rest = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + rest
+
+
+def merged(findings: Iterable[tuple[object, Finding]]) -> list[Finding]:
+    """Says each thing once, after the subjects that it is true of."""
+    subjects: dict[Finding, list[object]] = {}
+    for subject, finding in findings:
+        subjects.setdefault(finding, []).append(subject)
+    return [
+        finding._replace(detail=f"{some(group)}: {finding.detail}")
+        for finding, group in subjects.items()
+    ]
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    steps = list(Step)
+    return sorted(dict.fromkeys(findings), key=lambda finding: steps.index(finding.step))

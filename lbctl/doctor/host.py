@@ -1,0 +1,124 @@
+"""Reads a backend's settings, as plain values."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from ipaddress import ip_address
+from pathlib import Path
+from typing import NamedTuple
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.exceptions import NetlinkError
+
+from lbctl.addresses import Address, Prefix, parse_address, parse_prefix
+from lbctl.agent.attachment import AgentStatus
+from lbctl.agent.host import LOOPBACK
+from lbctl.kernel import netlink
+from lbctl.kernel.netlink import Link
+
+# The families, outer and inner, that each kind of device opens.
+TUNNEL_KINDS = {"ipip": {(4, 4)}, "sit": {(4, 6)}, "ip6tnl": {(6, 4), (6, 6)}}
+_SETTINGS = ("rp_filter", "arp_ignore", "arp_announce")
+_LISTENING = {"tcp": "0A", "udp": "07"}
+# Only looked up, never sent to. They are for benchmarks, so no route but the default covers them.
+_FAR_CLIENT = {4: "198.19.255.254", 6: "2001:2::fffe"}
+
+
+class Listener(NamedTuple):
+    protocol: str
+    address: Address
+    port: int
+
+
+@dataclass(frozen=True)
+class Host:
+    links: dict[int, Link]
+    agents: Sequence[AgentStatus]
+    vips: Sequence[Address]
+    sources: Sequence[Prefix]
+    local: frozenset[Address]  # the VIPs that the host takes for its own
+    replies_leave_by: Mapping[Address, frozenset[int]]  # for each local VIP
+    toward_balancers: frozenset[int]
+    settings: Mapping[tuple[str, str], int]  # IPv4's, by device and name
+    listeners: Sequence[Listener]
+
+    def setting(self, device: Link, name: str) -> int:
+        return max(self.settings.get((each, name), 0) for each in ("all", device.name))
+
+
+def tunnels(links: dict[int, Link]) -> list[Link]:
+    return [link for link in links.values() if link.kind in TUNNEL_KINDS and link.up]
+
+
+def read(agents: Sequence[AgentStatus], vips: Sequence[Address], sources: Sequence[Prefix]) -> Host:
+    """With no `vips` or `sources`, it takes those that the host is set up for."""
+    links = netlink.current_links()
+    vips = vips or [parse_address(v) for agent in agents for v in agent["vips"]] or _guess(links)
+    sources = sources or [parse_prefix(each) for agent in agents for each in agent["sources"]]
+    with closing(netlink.RouteFinder()) as finder:
+        local = [v for v in vips if not isinstance(r := finder.find(v), str) and r.local]
+        routes = [finder.find(source[source.num_addresses // 2]) for source in sources]
+    return Host(
+        links=links,
+        agents=agents,
+        vips=list(dict.fromkeys(vips)),
+        sources=list(dict.fromkeys(sources)),
+        local=frozenset(local),
+        replies_leave_by=_return_devices(local),
+        toward_balancers=frozenset(r.device for r in routes if not isinstance(r, str)),
+        settings=dict(_settings()),
+        listeners=list(_listeners()),
+    )
+
+
+def _guess(links: dict[int, Link]) -> list[Address]:
+    kinds = (*TUNNEL_KINDS, "dummy")
+    holders = (link for link in links.values() if link.index == LOOPBACK or link.kind in kinds)
+    return [address for link in holders for address in link.addresses]
+
+
+def _return_devices(vips: Sequence[Address]) -> dict[Address, frozenset[int]]:
+    """Asks with the VIP as the source, as rp_filter does, so that routing rules count."""
+    found: dict[Address, frozenset[int]] = dict.fromkeys(vips, frozenset())
+    with IPRoute(groups=0) as kernel:
+        spreads = [
+            frozenset(hop["oif"] for hop in route.get("RTA_MULTIPATH") or ())
+            for route in kernel.get_default_routes(family=netlink.FAMILIES[4])
+        ]
+        for vip in vips:
+            with suppress(NetlinkError):
+                (route,) = kernel.route("get", dst=_FAR_CLIENT[vip.version], src=str(vip))
+                device = route.get("RTA_OIF")
+                found[vip] = frozenset([device]).union(*(s for s in spreads if device in s))
+    return found
+
+
+def _settings() -> Iterator[tuple[tuple[str, str], int]]:
+    for device in Path("/proc/sys/net/ipv4/conf").iterdir():
+        with suppress(FileNotFoundError):
+            for name in _SETTINGS:
+                yield (device.name, name), int((device / name).read_text())
+
+
+def _listeners() -> Iterator[Listener]:
+    for protocol, state in _LISTENING.items():
+        for table in Path("/proc/net").glob(f"{protocol}*"):
+            if table.name in (protocol, f"{protocol}6"):
+                yield from _listed(table, protocol, state)
+
+
+def _listed(table: Path, protocol: str, wanted: str) -> Iterator[Listener]:
+    with table.open() as lines:
+        next(lines)
+        for _, local, _, state, _ in (line.split(maxsplit=4) for line in lines):
+            if state == wanted:
+                address, _, port = local.partition(":")
+                yield Listener(protocol, _address(address), int(port, 16))
+            elif protocol == "tcp":
+                return  # listeners come first, and a million connections may follow
+
+
+def _address(text: str) -> Address:
+    words = [int(text[at : at + 8], 16) for at in range(0, len(text), 8)]
+    return parse_address(str(ip_address(struct.pack(f"{len(words)}I", *words))))

@@ -1,0 +1,132 @@
+"""Judges a balancer by what its daemon reports."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from lbctl.api.types import BackendStatus, BgpStatus, RouteStatus, ServiceStatus, Status
+from lbctl.doctor.findings import Finding, Step, broken, merged, ok, warning
+from lbctl.kernel.netlink import Link
+
+_CANNOT_CHECK = "; cannot check: "
+_DROP_CURES = {
+    "no_backend": "give the service a backend that takes new flows",
+    "no_next_hop": "mend the next hop",
+    "too_big": "raise the MTU toward the backends, or lower the agent's --mtu",
+    "no_headroom": 'the driver leaves no room for the outer header; try node.xdp_mode = "generic"',
+}
+# The daemon's own choices, as opposed to failures of BGP.
+_WITHHELD = ("service ", "no backend of ", "the node is drained", "the daemon is stopping")
+
+
+def judge_daemon(status: Status) -> Iterator[Finding]:
+    yield ok(Step.DAEMON, f"lbctl {status['release']} is running as process {status['pid']}")
+    own_steps = ("XDP runs in GENERIC", "the XDP program is no", f"{status['interface']} ")
+    for text in status["warnings"]:
+        if not text.startswith(own_steps):
+            detail, _, cure = text.partition("; ")
+            yield warning(Step.DAEMON, detail, cure or "see the daemon's log")
+    if status["mode"] and not status["programmed"]:
+        cure = "remove the cause that the daemon's log gives, and run: lbctl reload"
+        yield broken(Step.DAEMON, "the data path could not be written", cure)
+    if error := status["last_reload"]["error"]:
+        cure = "mend the file, and run: lbctl reload"
+        yield warning(Step.DAEMON, f"the last reload failed: {error}", cure)
+
+
+def judge_link(name: str, link: Link | None) -> Finding:
+    if link is None:
+        return broken(Step.LINK, f"there is no interface {name}", "restore it, and attach again")
+    if not link.up:
+        cure = f"run: ip link set {name} up; if it stays down, check the cable and the other end"
+        return broken(Step.LINK, f"{name} is down", cure)
+    return ok(Step.LINK, f"{name} is up, with an MTU of {link.mtu}")
+
+
+def judge_mode(status: Status) -> Finding:
+    name = status["interface"]
+    if status["mode"] is None:
+        return broken(Step.ATTACH_MODE, f"XDP is not attached to {name}", "run: lbctl reload")
+    if status["mode"] == "native":
+        return ok(Step.ATTACH_MODE, f"native XDP on {name}")
+    return warning(
+        Step.ATTACH_MODE,
+        next((text for text in status["warnings"] if "GENERIC" in text), "generic XDP"),
+        'remove that cause, and any node.xdp_mode = "generic"; then stop the daemon, run '
+        "lbctl detach, and start it",
+    )
+
+
+def judge_hop(backend: BackendStatus) -> Finding:
+    hop = backend["next_hop"]
+    if not hop["problem"]:
+        return ok(Step.NEXT_HOP, f"resolved on {hop['device']}")
+    detail, _, cure = hop["problem"].partition("; ")
+    where = f"see: ip route get {hop['via'] or 'BACKEND'}, and ip neigh"
+    return broken(Step.NEXT_HOP, detail, f"{cure or 'mend the route or the neighbour'}; {where}")
+
+
+def judge_checks(services: Sequence[ServiceStatus], explained: Collection[str]) -> list[Finding]:
+    """A backend in `explained` has a broken path, which is reason enough for its check to fail."""
+    found = merged(
+        (backend["address"], finding)
+        for service in services
+        for backend in service["backends"]
+        if (finding := _judge_check(service, backend, backend["address"] in explained))
+    )
+    empty = broken(Step.BACKEND, "no backend takes new flows", "add one, or end a drain")
+    found += merged((f"service {s['name']}", empty) for s in services if s["condition"] == "empty")
+    return found or ([] if explained else [ok(Step.CHECKS, "none fails")])
+
+
+def _judge_check(service: ServiceStatus, backend: BackendStatus, explained: bool) -> Finding | None:
+    reason, _, obstacle = backend["reason"].partition(_CANNOT_CHECK)
+    if obstacle:
+        detail, _, cure = obstacle.partition("; ")
+        return broken(Step.CHECKS, f"cannot check: {detail}", cure or "see the daemon's log")
+    if backend["health"] != "down" or explained:
+        return None
+    verdict = broken if service["condition"] == "failing" else warning
+    cure = "mend the server, or the service's check"
+    return verdict(Step.CHECKS, f"down in service {service['name']}: {reason}", cure)
+
+
+def judge_drops(before: Status, after: Status) -> list[Finding]:
+    found = [
+        warning(
+            Step.DROPS,
+            f"{count - before['drops'][reason]:,} packets were dropped just now as {reason}",
+            _DROP_CURES.get(reason, "see who sends them with: lbctl capture --verdict drop"),
+        )
+        for reason, count in after["drops"].items()
+        if count > before["drops"][reason]
+    ]
+    earlier = ", ".join(f"{reason} {count:,}" for reason, count in after["drops"].items() if count)
+    return found or [ok(Step.DROPS, f"none just now; earlier: {earlier}" if earlier else "none")]
+
+
+def judge_bgp(bgp: BgpStatus, vips: Collection[str]) -> Iterator[Finding]:
+    if not bgp["enabled"]:
+        yield ok(Step.BGP, "not configured; the routers need other routes to the VIPs")
+        return
+    connected = any(peer["state"] == "established" for peer in bgp["peers"])
+    for peer in bgp["peers"]:
+        if peer["state"] != "established":
+            why = peer["last_error"] or bgp["last_error"] or "no error yet"
+            yield (warning if connected else broken)(
+                Step.BGP,
+                f"the session with {peer['address']} is not established: {why}",
+                "match the address, AS numbers and password with the router's, and allow its port",
+            )
+    if connected:
+        yield from merged((r["vip"], _judge_route(r)) for r in bgp["routes"] if r["vip"] in vips)
+
+
+def _judge_route(route: RouteStatus) -> Finding:
+    if route["announced"]:
+        return ok(Step.BGP, "announced")
+    detail = f"not announced: {route['reason']}"
+    if route["reason"].endswith('announce = "never"'):
+        return ok(Step.BGP, detail)
+    if route["reason"].startswith(_WITHHELD):
+        return warning(Step.BGP, detail, "it is announced as soon as that ends")
+    detail, _, cure = detail.partition("; ")
+    return broken(Step.BGP, detail, cure or "see: lbctl bgp")

@@ -1,0 +1,71 @@
+"""Finds out whether this host is a balancer, a backend or both, and examines it as that."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lbctl.addresses import Address, Prefix
+from lbctl.agent import attachment
+from lbctl.agent.attachment import AgentStatus
+from lbctl.api.client import Client, NoDaemon
+from lbctl.doctor import backend, balancer, host
+from lbctl.doctor.findings import Finding, Step, broken, in_order, ok
+from lbctl.errors import LbctlError
+from lbctl.kernel import netlink
+
+
+class Request(NamedTuple):
+    service: str | None
+    backend: Address | None
+    vips: Sequence[Address]
+    sources: Sequence[Prefix]
+    config: str
+    pin_dir: str
+
+
+def examine(api: Client, request: Request) -> list[Finding]:
+    if request.vips or request.sources:
+        return in_order(_as_backend(attachment.status(request.pin_dir), request))
+    found = _as_balancer(api, request)
+    if not (request.service or request.backend):
+        agents = _agents(request.pin_dir, optional=bool(found))
+        if agents or (not found and host.tunnels(netlink.current_links())):
+            found += _as_backend(agents, request)
+    return in_order(found or [_no_role(request.config)])
+
+
+def _as_balancer(api: Client, request: Request) -> list[Finding]:
+    role = ok(Step.ROLE, "balancer")
+    try:
+        status = api.status(brief=True)
+    except LbctlError as error:
+        expected = request.service or request.backend or Path(request.config).exists()
+        if isinstance(error, NoDaemon) and not expected:
+            return []
+        detail, _, cure = str(error).partition("; ")
+        return [role, broken(Step.DAEMON, detail, cure or "see its log")]
+    return [role, *balancer.examine(api, status, request.service, request.backend)]
+
+
+def _as_backend(agents: list[AgentStatus], request: Request) -> list[Finding]:
+    facts = host.read(agents, request.vips, request.sources)
+    return [ok(Step.ROLE, "backend"), *backend.judge(facts)]
+
+
+def _agents(pin_dir: str, optional: bool) -> list[AgentStatus]:
+    """A member of node.api_group may examine a balancer, though not read the pins."""
+    try:
+        return attachment.status(pin_dir)
+    except LbctlError:
+        if optional:
+            return []
+        raise
+
+
+def _no_role(config: str) -> Finding:
+    return broken(
+        Step.ROLE,
+        f"this host has no daemon, no {config}, no agent and no tunnel device",
+        "on a balancer, name its file with --config; on a backend, say what it should have with "
+        "--vip and --from",
+    )
