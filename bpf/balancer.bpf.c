@@ -44,7 +44,8 @@ INLINE bool parse_plain(void *frame, void *end, bool ipv6, struct plain_packet *
 
 	// Padding up to the least frame size is harmless, and cheaper to carry along than to cut.
 	u64 frame_bytes = end - frame, stated = ETHERNET_BYTES + packet->length;
-	if (frame_bytes != stated && (frame_bytes < stated || frame_bytes > PADDED_FRAME_BYTES))
+	if (unlikely(frame_bytes != stated) &&
+	    (frame_bytes < stated || frame_bytes > PADDED_FRAME_BYTES))
 		return false;
 
 	u32 available = packet->length - ip_header_bytes(ipv6);

@@ -1,6 +1,7 @@
 // Gives a flow its member: the one in the connection table, or else Maglev's.
 #pragma once
 
+#include "flood.h"
 #include "maglev.h"
 
 struct {
@@ -73,51 +74,78 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 	return FLOW_ESTABLISHED;
 }
 
-INLINE void remember_flow(const struct flow_place *at, const struct flow *flow, u64 detail, u32 now,
-                          struct counters *count)
+// Follows the flow's entry, if it may be followed, and keeps it alive.
+INLINE bool follow_entry(const struct flow_place *at, u32 service, const struct flow *flow,
+                         u8 tcp_flags, u32 now, struct counters *count)
 {
+	const u32 tick = now << (STAMP_SHIFT - STATE_SHIFT);
+	u32 mark = at->detail >> STATE_SHIFT;
+	u32 steady = flow->protocol == PROTOCOL_UDP ? FLOW_DATAGRAMS : FLOW_ESTABLISHED;
+	// Most packets have no news for the entry. They leave its cache line clean, for CPUs to
+	// share.
+	bool news = mark != (steady | tick) || tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
+
+	// A SYN starts a new flow, even on a 5-tuple that is known.
+	if (unlikely(news) &&
+	    (tcp_flags & TCP_SYN || entry_expired(at->detail, timeouts_of(flow), now)))
+		return false;
+	if (unlikely(!member_keeps(at->detail, service))) {
+		count->events[EVENT_FLOW_MOVED]++;
+		return false;
+	}
+	if (unlikely(news)) {
+		count->flood_score -= entry_state(at->detail) == FLOW_FRESH && tcp_flags == TCP_ACK;
+		mark ^= state_after(entry_state(at->detail), flow->protocol, tcp_flags) | tick;
+		WRITE_ONCE(at->entry->detail, at->detail ^ (u64)mark << STATE_SHIFT);
+	}
+	return true;
+}
+
+INLINE void remember_flow(const struct flow_place *at, const struct flow *flow, u8 tcp_flags,
+                          u32 member, u32 now, struct counters *count)
+{
+	u64 detail = entry_detail(flow->ports, member, FLOW_FRESH, now);
+
 	if (at->entry) {
 		WRITE_ONCE(at->entry->sealed, flow_sealed(flow, at->hash, detail, &state.secret));
 		WRITE_ONCE(at->entry->detail, detail);
-	} else if (at->first && at->second) {
-		u32 victim = flow_insert(at->first, at->second, flow, at->hash, detail,
-		                         &state.secret, timeouts_of(flow), now);
+		return;
+	}
+	if (unlikely(!at->first || !at->second))
+		return;
+	u32 victim = flow_insert(at->first, at->second, flow, at->hash, detail, &state.secret,
+	                         timeouts_of(flow), now);
 
-		if (victim < VICTIM_UNCONFIRMED)
-			count->events[EVENT_FLOW_EVICTED]++;
-		else if (victim < VICTIM_FREE)
-			count->events[EVENT_UNCONFIRMED_FLOW_EVICTED]++;
+	if (victim < VICTIM_LEAST) {
+		count->events[EVENT_FLOW_TABLE_FULL]++;
+	} else if (victim < VICTIM_UNCONFIRMED) {
+		count->events[EVENT_FLOW_EVICTED]++;
+	} else if (victim < VICTIM_FREE) {
+		count->events[EVENT_UNCONFIRMED_FLOW_EVICTED]++;
+		count->flood_score += !!(tcp_flags & TCP_SYN);
 	}
 }
 
 // Returns zero if the flow has no member and the service none to offer.
 INLINE u32 choose_member(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
 {
+	struct flow_place at = {};
 	u32 now = clock_now();
-	struct flow_place at = locate_flow(flow);
 
-	// A SYN starts a new flow, even on a 5-tuple that is known.
-	if (likely(at.entry && !(tcp_flags & TCP_SYN) &&
-	           !entry_expired(at.detail, timeouts_of(flow), now))) {
-		if (likely(member_keeps(at.detail, service))) {
-			u64 mark = state_after(entry_state(at.detail), flow->protocol, tcp_flags) |
-			           now << (STAMP_SHIFT - STATE_SHIFT);
-			u64 change = (at.detail >> STATE_SHIFT) ^ mark;
+	if (unlikely(tcp_flags & TCP_SYN) && may_skip_table(service, now, count))
+		count->events[EVENT_SYN_NOT_REMEMBERED]++;
+	else
+		at = locate_flow(flow);
 
-			// Most packets leave the cache line clean, so CPUs can share it.
-			if (unlikely(change))
-				WRITE_ONCE(at.entry->detail, at.detail ^ change << STATE_SHIFT);
-			count->events[EVENT_FLOW_HIT]++;
-			return entry_member(at.detail);
-		}
-		count->events[EVENT_FLOW_MOVED]++;
+	if (likely(at.entry && follow_entry(&at, service, flow, tcp_flags, now, count))) {
+		count->events[EVENT_FLOW_HIT]++;
+		return entry_member(at.detail);
 	}
 
 	count->events[EVENT_FLOW_MISS]++;
 	u32 member = maglev_member(service, flow);
 	if (member) {
-		remember_flow(&at, flow, entry_detail(flow->ports, member, FLOW_FRESH, now), now,
-		              count);
+		remember_flow(&at, flow, tcp_flags, member, now, count);
 		count->services[bounded(service, SERVICE_IDS)].flows++;
 	}
 	return member;

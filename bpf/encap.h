@@ -16,7 +16,7 @@ INLINE u32 flow_entropy(const struct flow *flow)
 {
 	u64 client = flow->client.words[0] ^ flow->client.words[1];
 
-	return (client ^ client >> 32 ^ (u64)flow->ports << 16) * 0x9e3779b97f4a7c15ULL >> 32;
+	return (client ^ client >> 32 ^ (u64)flow->ports << 32) * 0x9e3779b97f4a7c15ULL >> 32;
 }
 
 // DSCP and ECN are copied outward (RFC 2983; RFC 6040, normal mode).
@@ -82,6 +82,7 @@ INLINE void count_traffic(struct counters *count, u32 member, u32 bytes)
 {
 	struct traffic *traffic = &count->members[bounded(member, MEMBER_IDS)];
 
+	OPAQUE(traffic);
 	traffic->packets++;
 	traffic->bytes += bytes;
 }

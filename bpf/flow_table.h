@@ -146,7 +146,7 @@ INLINE struct flow_entry *bucket_find(struct bucket *bucket, const struct flow *
 		u64 detail = READ_ONCE(entry->detail);
 
 		if ((u32)detail != flow->ports ||
-		    READ_ONCE(entry->sealed) != flow_sealed(flow, hash, detail, secret))
+		    unlikely(READ_ONCE(entry->sealed) != flow_sealed(flow, hash, detail, secret)))
 			continue;
 		if (flow->ipv6 && !(same_address(&addresses[0], &flow->client) &&
 		                    same_address(&addresses[1], &flow->vip)))
@@ -173,14 +173,19 @@ INLINE void bucket_write(struct bucket *bucket, u32 way, const struct flow *flow
 #define VICTIM_AGE_SHIFT 2
 #define VICTIM_UNCONFIRMED (1 << 14)
 #define VICTIM_FREE (1 << 15)
+// A confirmed flow gives way only after 30 idle seconds, or a flood would pick them off one by one.
+#define VICTIM_LEAST (16 << VICTIM_AGE_SHIFT)
 
-// Picks the bucket's best victim and counts its free entries. Arithmetic stands in for branches,
-// which a flood would make unpredictable and which would multiply the verifier's work.
-INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32 now, u32 *free)
+// A bucket's vacancy counts its free entries, and below them its unconfirmed ones.
+#define VACANCY_FREE 8
+
+// Picks the bucket's best victim. Arithmetic stands in for branches, which a flood would make
+// unpredictable and which would multiply the verifier's work.
+INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32 now, u32 *vacancy)
 {
 	s64 best = 0;
 
-	*free = 0;
+	*vacancy = 0;
 #pragma unroll
 	for (int way = 0; way < WAYS; way++) {
 		u64 detail = READ_ONCE(bucket->entries[way].detail);
@@ -189,37 +194,41 @@ INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32
 		                       (timeouts[entry_state(detail)] + 1ULL - age);
 		OPAQUE(empty_or_expired);
 		s64 is_free = (s64)empty_or_expired >> 63;
-		s64 rank = (~detail >> (STATE_SHIFT + 1) & 1) * VICTIM_UNCONFIRMED |
-		           age << VICTIM_AGE_SHIFT | (is_free & (2 * VICTIM_FREE - WAYS));
+		u64 unconfirmed = (~detail >> (STATE_SHIFT + 1) | is_free) & 1;
+		s64 rank = unconfirmed * VICTIM_UNCONFIRMED | age << VICTIM_AGE_SHIFT |
+		           (is_free & (2 * VICTIM_FREE - WAYS));
 		s64 lead = (rank | (way ^ VICTIM_WAY)) - best;
 
 		OPAQUE(lead);
 		s64 behind = lead >> 63;
 		OPAQUE(behind);
 		best += lead & ~behind;
-		*free -= is_free;
+		*vacancy += (is_free & VACANCY_FREE) + unconfirmed;
 	}
 	return best ^ VICTIM_WAY;
 }
 
-// Stores a flow that is in neither bucket, and returns the victim that it replaced. The second
-// bucket is used only when the first is nearly full, since finding a flow there is slower.
+// Stores a flow that is in neither bucket, and returns the victim that it replaced; below
+// VICTIM_LEAST there was no room. The second bucket is used only when the first is nearly full,
+// since finding a flow there is slower.
 INLINE u32 flow_insert(struct bucket *first, struct bucket *second, const struct flow *flow,
                        u64 hash, u64 detail, const struct flow_secret *secret,
                        const u16 timeouts[4], u32 now)
 {
-	u32 free, other_free;
-	u32 victim = bucket_victim(first, timeouts, now, &free);
+	u32 vacancy, other_vacancy;
+	u32 victim = bucket_victim(first, timeouts, now, &vacancy);
 
-	if (free < 2) {
-		u32 other = bucket_victim(second, timeouts, now, &other_free);
+	if (vacancy < 2 * VACANCY_FREE) {
+		u32 other = bucket_victim(second, timeouts, now, &other_vacancy);
 
-		if (other_free > free || (other & ~VICTIM_WAY) > victim) {
+		if (other_vacancy > vacancy ||
+		    (other_vacancy == vacancy && (other & ~VICTIM_WAY) > victim)) {
 			victim = other;
 			first = second;
 		}
 	}
 	OPAQUE(victim);
-	bucket_write(first, victim & VICTIM_WAY, flow, hash, detail, secret);
+	if (victim >= VICTIM_LEAST)
+		bucket_write(first, victim & VICTIM_WAY, flow, hash, detail, secret);
 	return victim;
 }

@@ -8,6 +8,13 @@ INLINE u32 frontend_selector(bool ipv6, u8 protocol, u16 port)
 	return port | protocol << 16 | (ipv6 ? 6 : 4) << 24;
 }
 
+INLINE bool frontend_is(const struct frontend *slot, const struct address *vip, bool ipv6,
+                        u32 selector)
+{
+	return slot->selector == selector && slot->vip.words[0] == vip->words[0] &&
+	       (!ipv6 || slot->vip.words[1] == vip->words[1]);
+}
+
 // Returns the service's ID, or zero. The daemon fills a spare index and then switches to it.
 INLINE u32 find_frontend(const struct address *vip, bool ipv6, u32 selector)
 {
@@ -18,17 +25,16 @@ INLINE u32 find_frontend(const struct address *vip, bool ipv6, u32 selector)
 
 	hash = (hash ^ hash >> 32) * odd;
 	u32 home = index + ((hash & index) >> 32);
+	const struct frontend *slot = &state.frontends[bounded(home, FRONTEND_SLOTS)];
 
+	OPAQUE(slot);
+	if (likely(frontend_is(slot, vip, ipv6, selector)))
+		return slot->service;
 #pragma nounroll
-	for (u32 probe = 0; probe < FRONTEND_PROBES; probe++) {
-		const struct frontend *slot =
-		        &state.frontends[bounded(home + probe, FRONTEND_SLOTS)];
-
-		if (likely(slot->selector == selector && slot->vip.words[0] == vip->words[0] &&
-		           (!ipv6 || slot->vip.words[1] == vip->words[1])))
+	for (u32 probe = 1; probe < FRONTEND_PROBES && slot->selector; probe++) {
+		slot = &state.frontends[bounded(home + probe, FRONTEND_SLOTS)];
+		if (frontend_is(slot, vip, ipv6, selector))
 			return slot->service;
-		if (!slot->selector)
-			break;
 	}
 	return 0;
 }

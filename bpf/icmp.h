@@ -75,7 +75,8 @@ OUTLINE int answer_ping(struct xdp_md *ctx, const struct ip_packet *packet)
 
 		if (!load_payload(ctx, packet, &icmp, sizeof(icmp)))
 			return false;
-		icmp.checksum = checksum_after(icmp.checksum, icmp.type, reply);
+		// Of the two ways to write a zero checksum, only this one is right for all zeros.
+		icmp.checksum = checksum_after(icmp.checksum, icmp.type, reply) ?: 0xffff;
 		icmp.type = reply;
 		if (bpf_xdp_store_bytes(ctx, packet->payload, &icmp, sizeof(icmp)))
 			return false;

@@ -22,6 +22,7 @@ HELPER(u32, get_smp_processor_id, void);
 HELPER(u32, get_prandom_u32, void);
 HELPER(u64, jiffies64, void);
 HELPER(u64, ktime_get_ns, void);
+HELPER(u64, ktime_get_coarse_ns, void);
 HELPER(long, redirect, u32 ifindex, u64 flags);
 HELPER(long, clone_redirect, struct __sk_buff *skb, u32 ifindex, u64 flags);
 HELPER(long, ringbuf_output, void *ring, void *data, u64 size, u64 flags);

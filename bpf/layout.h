@@ -1,5 +1,6 @@
-// What the balancer's pinned maps hold. This is a stored format: a change to it needs a new
-// LAYOUT_VERSION and a migration. lbctl/datapath/layout.py mirrors it, and a test compares the two.
+// What the balancer's pinned maps hold. lbctl/datapath/layout.py mirrors it, and a test compares
+// the two. This is a stored format. Fields of `state` and `counters` may be added, moved or
+// dropped, since they are carried over by name; any other change needs a new LAYOUT_VERSION.
 #pragma once
 
 #include "flow_table.h"
@@ -46,6 +47,8 @@ enum event {
 	EVENT_FRAGMENTING_FAILED,
 	EVENT_CAPTURE_LOST,
 	EVENT_FLOW_HIT,
+	EVENT_FLOW_TABLE_FULL,
+	EVENT_SYN_NOT_REMEMBERED,
 	EVENT_SLOTS = 32,
 };
 
@@ -147,7 +150,8 @@ struct state {
 	struct flow_secret secret;
 	struct settings settings;
 	struct capture_filter capture;
-	u32 tables[SERVICE_IDS]; // where each service's table is, in units of TABLE_ALIGNMENT
+	u32 tables[SERVICE_IDS];     // where each service's table is, in units of TABLE_ALIGNMENT
+	u64 changed_at[SERVICE_IDS]; // CLOCK_MONOTONIC when it was last replaced, or zero
 	struct member members[MEMBER_IDS] __attribute__((aligned(64)));
 	struct frontend frontends[FRONTEND_SLOTS];
 	struct service_record services[SERVICE_IDS];
@@ -164,6 +168,8 @@ struct counters {
 	u64 events[EVENT_SLOTS];
 	u64 icmp_window;
 	u64 icmp_spent;
+	u64 flood_tick;
+	s64 flood_score;
 	struct service_counters services[SERVICE_IDS] __attribute__((aligned(64)));
 	struct traffic members[MEMBER_IDS];
 };

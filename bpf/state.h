@@ -38,7 +38,10 @@ INLINE bool within(u64 *value, u64 least, u64 most)
 
 INLINE const struct member *member_at(u32 id)
 {
-	return &state.members[bounded(id, MEMBER_IDS)];
+	const struct member *member = &state.members[bounded(id, MEMBER_IDS)];
+
+	OPAQUE(member); // or each field's offset in `state`, too large for a load, is added anew
+	return member;
 }
 
 // Ticks, with 32 bits of fraction. The verifier turns this helper into a single load.

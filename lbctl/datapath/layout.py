@@ -1,4 +1,4 @@
-"""bpf/layout.h and its neighbours, for ctypes. A test holds each struct to the object's BTF."""
+"""bpf/layout.h and its neighbours, for ctypes. A test holds each struct to the C."""
 
 import ctypes as c
 from enum import IntEnum
@@ -50,6 +50,8 @@ class Event(IntEnum):
     FRAGMENTING_FAILED = 7
     CAPTURE_LOST = 8
     FLOW_HIT = 9
+    FLOW_TABLE_FULL = 10
+    SYN_NOT_REMEMBERED = 11
 
 
 class Exit(IntEnum):
@@ -169,6 +171,7 @@ class State(c.Structure):
         ("settings", Settings),
         ("capture", CaptureFilter),
         ("tables", u32 * SERVICE_IDS),
+        ("changed_at", u64 * SERVICE_IDS),
         ("members", Member * MEMBER_IDS),
         ("frontends", Frontend * FRONTEND_SLOTS),
         ("services", ServiceRecord * SERVICE_IDS),
@@ -185,7 +188,9 @@ class Counters(c.Structure):
         ("events", u64 * EVENT_SLOTS),
         ("icmp_window", u64),
         ("icmp_spent", u64),
-        ("_padding", u8 * 48),
+        ("flood_tick", u64),
+        ("flood_score", c.c_int64),
+        ("_padding", u8 * 32),
         ("services", ServiceCounters * SERVICE_IDS),
         ("members", Traffic * MEMBER_IDS),
     ]

@@ -2,6 +2,7 @@
 
 import ctypes as c
 import struct
+import time
 from array import array
 from collections.abc import Mapping
 
@@ -46,7 +47,9 @@ class Tables:
         return place
 
     def publish(self, service: int, place: int) -> None:
-        self._has_garbage |= self._published[service] not in (NO_TABLE, place)
+        if self._published[service] not in (NO_TABLE, place):
+            self._has_garbage = True
+            self._maps.state.changed_at[service] = time.monotonic_ns()  # see bpf/flood.h
         self._published[service] = place
         self._staged.discard(place)
 
