@@ -1,15 +1,13 @@
 """What an attached agent was told and what it changed, kept in a pinned map beside its program."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from lbctl.errors import LbctlError
-from lbctl.kernel.bpf import Map, MapType, Shape
+from lbctl.kernel import pins
 
 VERSION = 1
 ROLE = "agent"
-_KEY = bytes(4)
 
 
 @dataclass
@@ -24,16 +22,12 @@ class Record:
     native_refusal: str | None = None
 
     def save(self, directory: Path) -> None:
-        content = json.dumps({"version": VERSION, **asdict(self)}).encode()
-        holder = Map.create("record", Shape(MapType.ARRAY, len(_KEY), len(content), 1))
-        holder.put(_KEY, content)
-        holder.pin(directory / "record")
+        pins.save_json(directory / "record", {"version": VERSION, **asdict(self)})
 
 
 def load(directory: Path) -> Record | None:
-    if (holder := Map.pinned(directory / "record")) is None:
+    if (fields := pins.load_json(directory / "record")) is None:
         return None
-    fields = json.loads(holder.get(_KEY))
     if fields.pop("version") != VERSION:
         raise LbctlError(f"the agent in {directory} is from a newer release; upgrade lbctl")
     return Record(**fields)

@@ -111,9 +111,10 @@ class DataPath:
         for old, new in moves:
             if old:
                 old.copy_to(new, programs.clock)
-        if interface:
-            refusal = programs.attach(interface, config.node.xdp_mode)
-            self.native_refusal = refusal or self.native_refusal
+        with self.maps.handing_over():
+            if interface:
+                refusal = programs.attach(interface, config.node.xdp_mode)
+                self.native_refusal = refusal or self.native_refusal
         self.programs = programs
         for old, new in moves:
             new.pin()

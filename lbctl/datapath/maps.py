@@ -3,11 +3,13 @@
 import ctypes as c
 import secrets
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from lbctl.datapath import layout
+from lbctl.datapath import layout, migration
 from lbctl.errors import LbctlError
-from lbctl.kernel import bpf
+from lbctl.kernel import bpf, pins
 from lbctl.kernel.bpf import Map, MapType, Shape
 
 _CHUNK = bpf.array_of(layout.Chunk)
@@ -21,9 +23,10 @@ class Maps:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self._state = self._open_state()
+        self._replacements: dict[str, Map] = {}
+        self._state = self._open_described("state", layout.State)
         self.state = layout.State.from_buffer(self._state.memory)
-        self.counters = self._open("counters", bpf.array_of(layout.Counters, bpf.possible_cpus()))
+        self.counters = self._open_described("counters", layout.Counters, bpf.possible_cpus())
         self.datagrams = self._open("datagrams", _DATAGRAMS)
         self.mtu_reports = self._open("mtu_reports", _MTU_REPORTS)
         self.captures = self._open("captures", _CAPTURES)
@@ -64,26 +67,69 @@ class Maps:
     def _index_chunk(self, index: int, chunk: Map) -> None:
         self._chunk_index.put(struct.pack("I", index), struct.pack("I", chunk.fd))
 
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """For attaching programs that use these maps. Those that replace older ones are pinned
+        only afterwards, so until then the old program and its maps are untouched."""
+        if "counters" in self._replacements:
+            self._carry("counters", self.counters, layout.Counters)  # again, as late as possible
+        yield
+        for name, replacement in self._replacements.items():
+            replacement.pin(self.directory / name)
+        self._replacements = {}
+        current = {self._description_path(each) for each in (self._state, self.counters)}
+        for path in set(self.directory.glob("layout_*")) - current:
+            path.unlink()
+
     def _open(self, name: str, shape: Shape, inner: Map | None = None) -> Map:
-        if (found := Map.pinned(self.directory / name)) is None:
-            found = Map.create(name, shape, inner)
-            found.pin(self.directory / name)
+        """For the maps whose contents are brief, or whose shape is part of LAYOUT_VERSION."""
+        found = Map.pinned(self.directory / name)
+        if found is None or found.shape != shape:
+            (found := Map.create(name, shape, inner)).pin(self.directory / name)
         return found
 
-    def _open_state(self) -> Map:
-        path = self.directory / "state"
-        if (found := Map.pinned(path)) is None:
-            found = Map.create("state", bpf.array_of(layout.State))
-            state = layout.State.from_buffer(found.memory)
-            state.layout_version = layout.LAYOUT_VERSION
-            state.secret[:] = [secrets.randbits(64) | 1 for _ in state.secret]
-            state.settings.handover_cookie = secrets.randbits(64)
-            found.pin(path)
-        version = c.c_uint64.from_buffer(found.memory).value
-        if version != layout.LAYOUT_VERSION or found.shape != bpf.array_of(layout.State):
+    def _open_described(self, name: str, kind: type[c.Structure], entries: int = 1) -> Map:
+        found, description = Map.pinned(self.directory / name), _describe(kind)
+        if found and self._description_of(found) == description:
+            return found
+        made = Map.create(name, bpf.array_of(kind, entries))
+        pins.save_json(self._description_path(made), description)
+        if found:
+            self._carry(name, made, kind)
+            self._replacements[name] = made
+            return made
+        if kind is layout.State:
+            _make_secrets(layout.State.from_buffer(made.memory))
+        made.pin(self.directory / name)
+        return made
+
+    def _carry(self, name: str, made: Map, kind: type[c.Structure]) -> None:
+        found = Map.pinned(self.directory / name)
+        assert found
+        old, new = self._description_of(found)["value"], migration.describe(kind)
+        source, target = memoryview(found.memory), memoryview(made.memory)
+        for entry in range(made.shape.entries):
+            migration.carry(source[entry * old["size"] :], old, target[entry * new["size"] :], new)
+
+    def _description_path(self, described: Map) -> Path:
+        return self.directory / f"layout_{described.id}"
+
+    def _description_of(self, found: Map) -> migration.Description:
+        description = pins.load_json(self._description_path(found)) or {"version": "unknown"}
+        if description["version"] != layout.LAYOUT_VERSION:
             raise LbctlError(
-                f"the maps in {self.directory} have layout {version}, and this release knows "
-                f"layout {layout.LAYOUT_VERSION}; they still forward. Run the release that made "
-                "them, or start afresh with: lbctl detach"
+                f"the maps in {self.directory} have layout {description['version']}, and this "
+                f"release knows layout {layout.LAYOUT_VERSION}; they still forward. Run the "
+                "release that made them, or start afresh with: lbctl detach"
             )
-        return found
+        return description
+
+
+def _describe(kind: type[c.Structure]) -> migration.Description:
+    return {"version": layout.LAYOUT_VERSION, "value": migration.describe(kind)}
+
+
+def _make_secrets(state: layout.State) -> None:
+    state.layout_version = layout.LAYOUT_VERSION
+    state.secret[:] = [secrets.randbits(64) | 1 for _ in state.secret]
+    state.settings.handover_cookie = secrets.randbits(64)

@@ -2,22 +2,27 @@
 
 import ctypes
 import fcntl
+import json
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from lbctl.errors import LbctlError
-from lbctl.kernel.bpf import Handle
+from lbctl.kernel.bpf import Handle, Map, MapType, Shape
 
 BPF_ROOT = Path("/sys/fs/bpf")
-_CAP_NET_ADMIN, _CAP_SYS_ADMIN, _CAP_BPF = 12, 21, 39
+_CAP_NET_ADMIN, _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = (1 << n for n in (12, 21, 38, 39))
 
 
 def require_privileges() -> None:
     status = Path("/proc/self/status").read_text()
     held = int(status.partition("CapEff:")[2].split()[0], 16)
-    if not (held >> _CAP_NET_ADMIN & 1 and held & (1 << _CAP_BPF | 1 << _CAP_SYS_ADMIN)):
-        raise LbctlError("this needs root; run it with sudo")
+    loads_bpf = held & _CAP_SYS_ADMIN or (held & _CAP_BPF and held & _CAP_PERFMON)
+    if not (loads_bpf and held & _CAP_NET_ADMIN):
+        raise LbctlError(
+            "this needs root; run it with sudo, or with CAP_BPF, CAP_NET_ADMIN and CAP_PERFMON"
+        )
 
 
 def directory(pin_dir: str, role: str, interface: str) -> Path:
@@ -53,6 +58,19 @@ def lock(path: Path, if_taken: str) -> Handle:
     except BlockingIOError:
         raise LbctlError(if_taken) from None
     return handle
+
+
+def save_json(path: Path, document: dict[str, Any]) -> None:
+    """In a map, so that it lasts exactly as long as the pins beside it."""
+    content = json.dumps(document).encode()
+    holder = Map.create("note", Shape(MapType.ARRAY, 4, len(content), 1))
+    holder.put(bytes(4), content)
+    holder.pin(path)
+
+
+def load_json(path: Path) -> dict[str, Any] | None:
+    holder = Map.pinned(path)
+    return json.loads(holder.get(bytes(4))) if holder else None
 
 
 def _is_bpffs(path: Path) -> bool:
