@@ -1,0 +1,168 @@
+"""`lbctl demo`: a site that is built, shown at work, changed under load, and taken down."""
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from lbctl.lab.host import wait_for
+from lbctl.lab.load import Load
+from lbctl.lab.roles import Backend
+from lbctl.lab.routers import Bird, next_hops
+from lbctl.lab.site import VIP4, VIP6, Site, require_programs
+
+_CONFIGURATION = """
+[flows]
+capacity = 65536
+
+[service.web]
+vip = ["{vip4}", "{vip6}"]
+port = 80
+backends = {backends}
+check = {{ type = "http", path = "/healthz", interval = "250ms", timeout = "1s" }}
+
+[bgp]
+local_as = 65001
+
+[[bgp.peer]]
+address = "192.0.2.1"
+remote_as = 65000
+"""
+_REQUESTS = 150
+
+Results = dict[str, object]
+
+
+def run(keep: bool, narrate: Callable[[str], None]) -> Results:
+    require_programs({"bird": "bird2"})
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _interrupt)
+    with Site() as site:
+        demo = _Demo(site, narrate)
+        demo.build()
+        results: Results = {
+            "spread": demo.show_spread(),
+            "add_backend": demo.add_backend(),
+            "kill_backend": demo.kill_backend(),
+            "drain_balancer": demo.drain_balancer(),
+        }
+        if keep:
+            demo.stay_up()
+    narrate("\nThe site is gone.")
+    return results
+
+
+def _interrupt(*_: object) -> None:
+    """Only once, so that a second Ctrl-C cannot cut the clean-up short."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+class _Demo:
+    def __init__(self, site: Site, narrate: Callable[[str], None]) -> None:
+        self._site, self._say = site, narrate
+
+    def build(self) -> None:
+        site = self._site
+        self._say("Building a site in network namespaces; this machine's network is not touched.")
+        self._say("\n  client -> BIRD router =ECMP=> 2 XDP balancers =IP-in-IP=> 3 web servers")
+        self._say("  client <------------------- replies go straight back ------------'")
+        Bird(site.router)
+        one, two, three = (site.add_backend() for _ in range(3))
+        backends = [one.ipv4, two.ipv4, three.ipv6]
+        for balancer in (site.add_balancer(), site.add_balancer()):
+            balancer.configure(_CONFIGURATION.format(vip4=VIP4, vip6=VIP6, backends=backends))
+            balancer.start_daemon()
+        self._wait_for_routes(2)
+        hops = " and ".join(sorted(next_hops(site.router, VIP4)))
+        self._say(f"\nThe checks pass, and the router has learned {VIP4} from {hops}.")
+
+    def show_spread(self) -> Results:
+        client, results = self._site.client, Results()
+        self._say(f"\n1. {_REQUESTS} HTTP requests to each VIP")
+        for vip in (VIP4, VIP6):
+            spread = Counter(client.fetch(vip) or "failed" for _ in range(_REQUESTS))
+            seen = (connection := client.connect(vip)).request().client
+            connection.close()
+            self._say(f"   {vip:<15} {_tally(spread)}   (the servers see the client, {seen})")
+            results[vip] = dict(spread)
+        packets = {b.name: b.api.status()["verdicts"]["forwarded"] for b in self._site.balancers}
+        self._say(f"   packets through each balancer: {_tally(Counter(packets))}")
+        return results
+
+    def add_backend(self) -> Results:
+        self._say("\n2. Add a backend under live connections")
+        backend = self._site.add_backend()
+        with Load(self._site.client) as load:
+            self._say(f"   $ lbctl backend add web {backend.ipv4}")
+            for balancer in self._site.balancers:
+                balancer.lbctl("backend", "add", "web", backend.ipv4)
+            self._wait_for_serving(4)
+        self._say(f"   {backend.name} has answered {load.answers[backend.name]} requests")
+        return self._cost(load)
+
+    def kill_backend(self) -> Results:
+        victim = self._site.backends[0]
+        self._say(f"\n3. Kill {victim.name}'s web server")
+        with Load(self._site.client) as load:
+            victim.stop_servers()
+            began = time.monotonic()
+            self._wait_for_serving(3)
+            self._say(
+                f"   its checks failed, and it was out after {time.monotonic() - began:.1f} s"
+            )
+        return self._cost(load, victim)
+
+    def drain_balancer(self) -> Results:
+        balancer = self._site.balancers[0]
+        self._say(f"\n4. Drain {balancer.name}, so that the router moves its flows to the other")
+        with Load(self._site.client) as load:
+            self._say("   $ lbctl node drain")
+            balancer.lbctl("node", "drain")
+            self._wait_for_routes(1)
+        return self._cost(load)
+
+    def stay_up(self) -> None:
+        site = self._site
+        site.backends[0].start_servers(VIP4, VIP6)
+        site.balancers[0].api.resume_node()
+        hosts = (site.client, site.router, *site.balancers, *site.backends)
+        doors = {host.name: host.write_door() for host in hosts}
+        self._say("\nThe site is whole again, and stays up until Ctrl-C. In another terminal:")
+        self._say(f"  sudo {doors['lb1']} lbctl top")
+        self._say(f"  sudo {doors['client']} curl {VIP4}")
+        self._say(f"  sudo {doors['be1']}    # a shell; the hosts are {', '.join(doors)}")
+        try:
+            while True:
+                signal.pause()
+        except KeyboardInterrupt:
+            return
+
+    def _cost(self, load: Load, victim: Backend | None = None) -> Results:
+        failed, requests, broken = load.answers[None], load.answers.total(), load.broken.total()
+        where = f", {load.broken[victim.name]} of them on {victim.name} itself" if victim else ""
+        self._say(f"   {failed} of {requests} requests failed")
+        self._say(f"   {broken} of {len(load.owners)} long-lived connections broke{where}")
+        return {
+            "requests": requests,
+            "failed": failed,
+            "connections": len(load.owners),
+            "broken": dict(load.broken),
+        }
+
+    def _wait_for_routes(self, count: int) -> None:
+        def converged() -> bool:
+            return all(len(next_hops(self._site.router, vip)) == count for vip in (VIP4, VIP6))
+
+        wait_for(converged, "the router's routes", 60)
+
+    def _wait_for_serving(self, count: int) -> None:
+        def agreed() -> bool:
+            return all(each.api.service("web")["serving"] == count for each in self._site.balancers)
+
+        wait_for(agreed, "the health checks")
+
+
+def _tally(counts: Counter[str]) -> str:
+    return "  ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
