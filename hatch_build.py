@@ -25,15 +25,19 @@ def clang(*arguments: str | Path) -> None:
     subprocess.run([sys.executable, "-m", "ziglang", "cc", *COMMON, *arguments], check=True)
 
 
+def compile_bpf(source: Path, output: Path, *options: str) -> None:
+    headers = Path(str(files("ziglang")), "lib", "libc", "include")
+    # The programs use only <linux/bpf.h>, which is the same on every 64-bit architecture.
+    includes = [f"-isystem{headers / name}" for name in ("any-linux-any", "x86-linux-any")]
+    clang(*BPF, *includes, *options, "-c", source, "-o", output)
+
+
 def compile_all() -> None:
     OUTPUT.mkdir(exist_ok=True)
     for template in (*ROOT.glob("bgp/*.conf"), *ROOT.glob("deploy/*.service")):
         shutil.copy(template, OUTPUT)
-    headers = Path(str(files("ziglang")), "lib", "libc", "include")
-    # The programs use only <linux/bpf.h>, which is the same on every 64-bit architecture.
-    includes = [f"-isystem{headers / name}" for name in ("any-linux-any", "x86-linux-any")]
     for source in sorted(ROOT.glob("bpf/*.bpf.c")):
-        clang(*BPF, *includes, "-c", source, "-o", OUTPUT / source.with_suffix(".o").name)
+        compile_bpf(source, OUTPUT / source.with_suffix(".o").name)
     clang(
         *("-target", f"{platform.machine()}-linux-none", "-mcpu=baseline", "-shared", "-fPIC"),
         *("-nostdlib", "-ffreestanding", "-fno-stack-protector", "-s"),

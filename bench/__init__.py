@@ -1,0 +1,1 @@
+"""Benchmarks. docs/performance.md gives their method and their results."""
