@@ -1,0 +1,83 @@
+# Prometheus alerting rules. They expect the scrape job to be called lbctl.
+groups:
+  - name: lbctl
+    rules:
+      - alert: LbctlDaemonDown
+        expr: up{job="lbctl"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The daemon does not answer, so no backend is checked and its routes lapse.
+
+      - alert: LbctlNotProgrammed
+        expr: lbctl_programmed == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The data path is detached or out of date. See lbctl status.
+
+      - alert: LbctlServiceUnhealthy
+        expr: lbctl_service_condition{condition=~"failing|empty"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Too few backends of {{ $labels.service }} can serve."
+
+      - alert: LbctlBackendDown
+        expr: lbctl_backend_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} fails the check of {{ $labels.service }}."
+
+      - alert: LbctlChecksInconclusive
+        expr: rate(lbctl_checks_total{result="inconclusive"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The balancer cannot make some of its checks. See lbctl status.
+
+      - alert: LbctlDroppingPackets
+        expr: rate(lbctl_drops_total{reason=~"no_backend|no_next_hop|no_headroom"}[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Packets are dropped for {{ $labels.reason }}. See lbctl doctor."
+
+      - alert: LbctlFlowTableFull
+        expr: >-
+          rate(lbctl_flow_table_evictions_total{kind="confirmed"}[5m])
+          + ignoring (kind, event) rate(lbctl_events_total{event="flow_table_full"}[5m])
+          > ignoring (kind, event) 0.01 * rate(lbctl_flow_table_misses_total[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Flows are forgotten and may break at the next change. Raise flows.capacity.
+
+      - alert: LbctlReloadRefused
+        expr: lbctl_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The file was refused, and a restart would fail on it. See lbctl status.
+
+      - alert: LbctlGenericXdp
+        expr: lbctl_xdp_native == 0 and lbctl_programmed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: XDP runs in generic mode, which is several times slower.
+
+      - alert: LbctlBgpPeerDown
+        expr: lbctl_bgp_peer_up == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The session with {{ $labels.peer }} is down. See lbctl bgp."
+
+      - alert: LbctlVipWithdrawn
+        expr: max by (vip) (lbctl_bgp_vip_announced) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No balancer announces {{ $labels.vip }}. See lbctl bgp."
