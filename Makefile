@@ -8,19 +8,23 @@ SOURCES := pyproject.toml hatch_build.py $(wildcard bpf/* native/* bgp/*.conf de
 DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus
 
-.PHONY: demo test lint bench format clean demo-packages test-packages
+.PHONY: demo test lint fuzz bench format clean demo-packages test-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
 
 test: test-packages lint
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/vm
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror bpf/* native/* bench/*.c
+
+# Random frames against the models, until one fails or 100,000 have passed.
+fuzz: $(VENV)/tools
+	$(BIN)/pytest tests/packets -k any_frame --hypothesis-profile fuzz --timeout 0
 
 # make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.
 bench: demo-packages $(VENV)/tools

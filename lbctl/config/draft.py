@@ -7,7 +7,7 @@ services that change are parsed. A file that cannot be cut safely is edited whol
 import re
 import tomllib
 from collections.abc import Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -64,14 +64,25 @@ class Draft:
 
     def remove_service(self, name: str) -> None:
         self._changed.add(name)
-        if self._whole:
-            with self._document(name) as document:
-                del document["service"][name]
+        if not self._whole:
+            _empty(self._by_service.pop(name))
             return
-        # Comments that stand apart after the table are about what follows, or about the file.
-        block = self._by_service.pop(name)
-        tail = re.search(r"\n\n((?:[ \t]*#.*\n+)+)\Z", block.text)
-        block.service, block.text = None, tail[1] if tail else ""
+        # tomlkit takes the next table's comments along, so it is used only where cutting fails.
+        whole, blocks = self._blocks[0], _cut(self._blocks[0].text)
+        expected = tomllib.loads(whole.text)
+        del expected["service"][name]
+        for block in blocks:
+            if block.service == name:
+                _empty(block)
+        with suppress(ValueError):
+            if {
+                "service": {},
+                **tomllib.loads(rest := "".join(b.text for b in blocks)),
+            } == expected:
+                whole.text = rest
+                return
+        with self._document(name) as document:
+            del document["service"][name]
 
     def text_of(self, name: str) -> str | None:
         return None if self._whole else self._by_service[name].text
@@ -96,6 +107,12 @@ class Draft:
         yield document
         block.text = tomlkit.dumps(document)
         self._changed.add(name)
+
+
+def _empty(block: _Block) -> None:
+    """Comments that stand apart after a table are about what follows, or about the file."""
+    tail = re.search(r"\n\n((?:[ \t]*#.*\n+)+)\Z", block.text)
+    block.service, block.text = None, tail[1] if tail else ""
 
 
 def _cut(text: str) -> list[_Block]:

@@ -44,6 +44,8 @@ def problem(path: KeyPath, value: object, remedy: str) -> str:
 
 def unknown_key(path: KeyPath, value: object, known: Sequence[str]) -> str:
     if nearest := difflib.get_close_matches(str(path[-1]).lower(), known, n=1, cutoff=0.5):
+        if "password" in known:
+            return f"{spell(path)}: unknown key; did you mean {nearest[0]}?"
         return problem(path, value, f"unknown key; did you mean {nearest[0]}?")
     # Its value is left out: a secret under a wrong name is still a secret.
     return f"{spell(path)}: unknown key; the keys here are {', '.join(known)}"

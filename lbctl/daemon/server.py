@@ -116,15 +116,17 @@ def _encode(answer: Any) -> bytes:
 @cache
 def _body_checker(kind: Any) -> Callable[[object], Any]:
     strict = ConfigDict(extra="forbid", strict=True)
-    validate = TypeAdapter(list[kind], config=strict).validate_python
-    return lambda body: validate([body])[0]
+    # pydantic takes no settings for a bare TypedDict, but passes them on to one in a union.
+    return TypeAdapter(kind | None, config=strict).validate_python
 
 
 async def _read_call(route: Route, request: web.Request) -> Call:
     try:
         body = json.loads(await request.read() or b"{}")
     except (ValueError, RecursionError):
-        raise LbctlError("the request's body is not JSON") from None
+        body = None
+    if not isinstance(body, dict):
+        raise LbctlError("the request's body must be a JSON object")
     query = _checked("query", route.query.model_validate, dict(request.query))
     body = _checked("body", _body_checker(route.body), body) if route.body else {}
     peer = request.get_extra_info("socket")

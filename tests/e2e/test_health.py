@@ -1,0 +1,158 @@
+"""Checks down the clients' path, and what their verdicts do to traffic."""
+
+import resource
+import signal
+import time
+
+import pytest
+
+from lbctl.lab.host import wait_for
+from lbctl.lab.site import VIP4, VIP6
+from tests.e2e.helpers import (
+    CHECK,
+    backend_status,
+    echoed,
+    reached,
+    refused,
+    reload,
+    services,
+    start,
+    wait_for_health,
+    wait_for_serving,
+)
+
+
+@pytest.fixture
+def pair(site):
+    one, two = site.add_backend(), site.add_backend()
+    balancer = start(site, [one.ipv4, two.ipv6], CHECK)
+    wait_for_serving(balancer, 2)
+    wait_for_serving(balancer, 2, "echo")
+    return balancer, one, two
+
+
+def test_a_failing_backend_keeps_tcp_flows_and_loses_udp_ones(site, pair):
+    balancer, one, _ = pair
+    connection = next(c for c in iter(lambda: site.client.connect(VIP4), 0) if c.backend() == "be1")
+    datagrams = next(c for c in iter(lambda: site.client.udp(VIP6), 0) if echoed(c) == "be1")
+    one.set_healthy(False)
+    assert "HTTP 503" in wait_for_health(balancer, one.ipv4, "down")["reason"]
+    wait_for_serving(balancer, 1)
+    wait_for_serving(balancer, 1, "echo")
+    assert (connection.backend(), echoed(datagrams), reached(site)) == ("be1", "be2", {"be2"})
+    assert "HTTP 503" in balancer.lbctl("status").stdout
+    assert balancer.log().count(f"backend {one.ipv4} of web is down") == 1
+
+    one.set_healthy(True)
+    wait_for_serving(balancer, 2)
+    assert reached(site) == {"be1", "be2"}
+
+
+FILTER = "nft 'table inet t { chain c { type filter hook forward priority 0; %s drop; }; }'"
+BREAKS = {
+    "its IPv4 VIP": lambda site, backend: backend.ip(f"address del {VIP4}/32 dev lo"),
+    "its IPv6 VIP": lambda site, backend: backend.ip(f"address del {VIP6}/128 dev lo"),
+    "its decapsulation": lambda site, backend: backend.sh("rm /sys/fs/bpf/lbctl/agent/eth0/link"),
+    "the outer source": lambda site, backend: site.router.sh(FILTER % "ip saddr 172.16.0.0/24"),
+}
+
+
+@pytest.mark.parametrize("lost", BREAKS)
+def test_a_backend_whose_own_address_answers_is_down_without(site, lost):
+    backend = site.add_backend(agent=False)
+    backend.attach_agent([VIP4, VIP6], ["172.16.0.0/24"])
+    node = 'outer_source = "172.16.0.0/24"\n'
+    balancer = start(site, [backend.ipv4], CHECK, node)
+    wait_for_health(balancer, backend.ipv4, "up")
+    BREAKS[lost](site, backend)
+    assert "timed out" in wait_for_health(balancer, backend.ipv4, "down")["reason"]
+    reload(
+        balancer, node + services([backend.ipv4], CHECK.replace("path", 'via = "address", path'))
+    )
+    wait_for_health(balancer, backend.ipv4, "up")
+
+
+def test_a_udp_check_takes_the_tunnel_too(site):
+    one, two = site.add_backend(), site.add_backend()
+    check = 'check = { port = 7, type = "udp", send = "x", expect = "be1 x", interval = "100ms" }'
+    balancer = start(site, [one.ipv6, two.ipv4], check)
+    wait_for_health(balancer, one.ipv6, "up", "echo")
+    assert '"be2 x" lacks' in wait_for_health(balancer, two.ipv4, "down", "echo")["reason"]
+    assert balancer.log().count("of web, echo is down") == 1  # one probe serves both
+
+
+def test_a_backend_stays_down_through_a_reload_and_returns(site, pair):
+    balancer, one, two = pair
+    one.set_healthy(False)
+    since = wait_for_health(balancer, one.ipv4, "down")["since"]
+    for check in (CHECK, CHECK.replace("100ms", "150ms")):
+        reload(balancer, services([two.ipv6, one.ipv4], check))
+        assert reached(site) == {"be2"}
+        assert backend_status(balancer, one.ipv4)["since"] == since
+    one.set_healthy(True)
+    wait_for_serving(balancer, 2)
+
+
+def test_when_every_check_fails_traffic_goes_on(site, pair):
+    balancer, one, two = pair
+    one.set_healthy(False)
+    two.set_healthy(False)
+    wait_for(lambda: balancer.api.service("web")["condition"] == "failing", "fail static")
+    assert None not in reached(site)
+    assert "fail static" in balancer.lbctl("status").stdout
+
+
+def test_a_backup_serves_only_when_no_other_can_and_recovery_is_gradual(site):
+    one, two, spare = (site.add_backend() for _ in range(3))
+    backends = [one.ipv4, two.ipv4, f'{{ address = "{spare.ipv4}", backup = true }}']
+    balancer = start(site, backends, CHECK + '\nslow_start = "2s"')
+    wait_for_serving(balancer, 2)
+    assert reached(site) == {"be1", "be2"}
+    one.stop_servers()
+    two.stop_servers()
+    wait_for(lambda: backend_status(balancer, spare.ipv4)["role"] == "serving", "the backup")
+    assert reached(site) == {"be3"}
+
+    one.start_servers(VIP4, VIP6)
+    wait_for(lambda: backend_status(balancer, spare.ipv4)["role"] == "standby", "the return")
+    two.start_servers(VIP4, VIP6)
+    for role in ("warming", "serving"):
+        wait_for(lambda r=role: backend_status(balancer, two.ipv4)["role"] == r, role)
+
+
+def test_the_balancers_own_trouble_marks_no_backend_down(site):
+    backend = site.add_backend()
+    balancer = start(site, [backend.ipv4], CHECK.replace('"100ms"', '"10ms", fall = 1'))
+    wait_for_serving(balancer, 1)
+    pid = balancer.daemon.pid
+
+    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    wait_for(lambda: "too many open files" in balancer.log(), "descriptors to run out")
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+
+    for _ in range(3):  # the stopped backend makes sure that probes are in flight
+        backend.servers.send_signal(signal.SIGSTOP)
+        time.sleep(0.05)
+        balancer.daemon.send_signal(signal.SIGSTOP)
+        time.sleep(0.7)
+        balancer.daemon.send_signal(signal.SIGCONT)
+        backend.servers.send_signal(signal.SIGCONT)
+        wait_for_serving(balancer, 1)
+    assert "is down" not in balancer.log()
+    assert "stalled" in balancer.log()
+
+
+def test_a_vip_on_the_balancer_is_named_as_a_conflict(site):
+    backend, balancer = site.add_backend(), site.add_balancer()
+    balancer.ip(f"address add {VIP4}/32 dev lo")
+    balancer.configure(services([backend.ipv4], CHECK))
+    assert f"VIP {VIP4} is also on this balancer's lo" in refused(balancer, "run")
+
+
+def test_a_balancer_with_no_route_to_a_vip_says_so(site):
+    backend, balancer = site.add_backend(), site.add_balancer()
+    balancer.ip("route del ::/0")
+    balancer.configure(services([backend.ipv4], CHECK))
+    balancer.start_daemon()
+    assert f"no route to VIP {VIP6}" in wait_for_health(balancer, backend.ipv4, "up")["reason"]

@@ -1,0 +1,67 @@
+"""The real programs and maps with no interface, driven through BPF_PROG_TEST_RUN."""
+
+import time
+from collections import Counter
+from ipaddress import ip_address
+
+from lbctl.config import schema
+from lbctl.datapath.balancer import DataPath
+from lbctl.datapath.hop import Hop
+from lbctl.decide.membership import decide
+from tests.packets.frames import GATEWAY_MAC, OWN_MAC, SOURCE, destination_of
+
+ABORTED, DROP, PASS, TX, REDIRECT = range(5)
+NODE = '[node]\ninterface = "eth0"\n'
+
+
+def hop(version, **changes):
+    macs = (bytes.fromhex(mac.replace(":", "")) for mac in (GATEWAY_MAC, OWN_MAC))
+    return Hop("eth0", None, *macs, ip_address(SOURCE[version]), 1500)._replace(**changes)
+
+
+class Rig:
+    def __init__(self, directory, text, **options):
+        self.datapath = DataPath(directory, schema.parse(NODE + text, "test"))
+        self.configure(text, **options)
+
+    def configure(self, text, hops=None, standings=None):
+        self.config = config = schema.parse(NODE + text, "test")
+        self.hops = {address: hop(address.version) for address in config.backend_addresses}
+        self.hops |= {ip_address(address): each for address, each in (hops or {}).items()}
+        standings = {ip_address(address): each for address, each in (standings or {}).items()}
+        self.plans = {
+            name: decide(service, standings, {}, config.node.hash_seed, time.time()).plan
+            for name, service in config.services.items()
+        }
+        settings = self.datapath.maps.state.settings
+        clock_scale = settings.clock_scale
+        self.datapath.configure(config, self.plans, self.hops, None)
+        settings.clock_scale = clock_scale or settings.clock_scale  # skipped time stays skipped
+
+    def run(self, frame):
+        return self.datapath.programs.balancer.run(bytes(frame))
+
+    def backend(self, frame):
+        """Where the frame is sent, or None."""
+        action, out = self.run(frame)
+        return destination_of(out) if action == TX else None
+
+    def verdicts(self):
+        return Counter(self.datapath.writer.counters.verdicts())
+
+    def events(self):
+        return Counter(self.datapath.writer.counters.events())
+
+    def judge(self, frame):
+        """The action, the frame as it leaves, and the one verdict that was counted."""
+        before = self.verdicts()
+        action, out = self.run(frame)
+        (verdict,) = (self.verdicts() - before).elements()
+        return action, out, verdict
+
+    def skip_time(self, seconds):
+        """Runs the data path's clock ahead, by stretching all the jiffies since boot."""
+        settings, clock = self.datapath.maps.state.settings, self.datapath.programs.clock
+        start = clock()
+        while (clock() - start) % 4096 < seconds // 2:
+            settings.clock_scale += 1

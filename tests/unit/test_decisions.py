@@ -1,0 +1,148 @@
+"""Health, membership and routes, as the pure functions that they are."""
+
+import pytest
+
+from lbctl.addresses import parse_address
+from lbctl.config.check import parse_check
+from lbctl.config.service import Service
+from lbctl.decide import health
+from lbctl.decide.difference import moved_share
+from lbctl.decide.health import Standing
+from lbctl.decide.membership import decide
+from lbctl.decide.routes import Readiness, wish_for
+
+CHECK = parse_check({"type": "tcp", "rise": 2, "fall": 3, "interval": 1})
+ADDRESSES = {letter: parse_address(f"10.0.0.{n}") for n, letter in enumerate("abcz", 1)}
+
+
+def history(results, check=CHECK):
+    """One letter a second for the health after each result: ?, U or d."""
+    standing, letters = Standing(), ""
+    for now, result in enumerate(results):
+        step = health.after_pass if result == "+" else health.after_failure
+        standing = step(standing, check, "", now)
+        letters += {"unknown": "?", "up": "U", "down": "d"}[standing.health]
+    return letters
+
+
+@pytest.mark.parametrize(
+    ("results", "expected"),
+    [
+        ("++--+--+---++", "?UUUUUUUUUddU"),
+        ("---+-++", "??ddddU"),
+        ("+-+-", "?ddd"),
+        ("++---++---++++---++++++++", "?UUUddUUUddddUUUddddddddU"),
+        ("++---++---++++" + "+" * 70 + "---++", "?UUUddUUUddddU" + "U" * 70 + "UUddU"),
+    ],
+    ids=["rise and fall", "born down", "undecided", "flapping", "forgiven"],
+)
+def test_health_follows_results(results, expected):
+    assert history(results) == expected
+
+
+def test_the_hold_has_a_limit():
+    check = CHECK.model_copy(update={"max_hold": 1})
+    assert history("++---++---+++", check) == "?UUUddUUUdddU"
+
+
+def make(letters="abc", **keys):
+    """z is a backup, and a capital letter is draining."""
+    backends = [
+        {"address": str(ADDRESSES[c.lower()]), "backup": c == "z", "drain": c.isupper()}
+        for c in letters
+    ]
+    table = {"vip": "203.0.113.1", "port": 80, "backends": backends, "check": {"type": "tcp"}}
+    return Service.model_validate(table | keys)
+
+
+def standings(down="", unknown=""):
+    """Those that are down fell a minute apart, in the order given."""
+    found = {ADDRESSES[c]: Standing("down", 60 * n, fell=True) for n, c in enumerate(down)}
+    return found | {ADDRESSES[c]: Standing() for c in unknown}
+
+
+def good(letters):
+    return {ADDRESSES[letter]: 0.0 for letter in letters}
+
+
+def serving(membership):
+    return "".join(c for c, address in ADDRESSES.items() if address in membership.plan.weights())
+
+
+@pytest.mark.parametrize(
+    ("service", "states", "last_good", "expected", "condition"),
+    [
+        (make(), standings(), "", "abc", "healthy"),
+        (make(), standings("a"), "abc", "bc", "healthy"),
+        (make("Abc"), standings(), "abc", "bc", "healthy"),
+        (make("ABC"), standings(), "abc", "", "empty"),
+        (make(), standings(unknown="c"), "ab", "ab", "healthy"),
+        (make(), standings("a", unknown="c"), "", "bc", "starting"),
+        (make(), standings("abc"), "c", "c", "failing"),
+        (make(), standings("abc"), "", "c", "failing"),
+        (make("abC"), standings("abc"), "c", "ab", "failing"),
+        (make(min_healthy=2), standings("ab"), "bc", "bc", "failing"),
+        (make("ABc", min_healthy=2), standings(), "bc", "c", "healthy"),
+        (make(min_healthy=0), standings("abc"), "c", "", "failing"),
+        (make("abz"), standings("a"), "ab", "b", "healthy"),
+        (make("abz"), standings("ab"), "b", "z", "healthy"),
+        (make("ABz"), standings(), "ab", "z", "healthy"),
+        (make("abz"), standings("b"), "z", "a", "healthy"),
+        (make("abz"), standings("abz"), "z", "z", "failing"),
+    ],
+)
+def test_who_serves(service, states, last_good, expected, condition):
+    membership = decide(service, states, good(last_good), 0, 1000)
+    assert (serving(membership), membership.condition) == (expected, condition)
+
+
+def test_backends_that_fall_in_one_round_are_all_the_last_good_set():
+    states = {
+        ADDRESSES[c]: Standing("down", at, fell=True)
+        for c, at in zip("abc", (9, 99, 100), strict=True)
+    }
+    assert serving(decide(make(), states, good("c"), 0, 1000)) == "bc"
+
+
+def test_slow_start_fades_a_newcomer_in():
+    service, now, shares = make("ab", slow_start="9s"), 1000, []
+    membership = decide(service, {}, good("a"), 0, now)
+    while True:
+        weights = membership.plan.weights()
+        shares.append(round(10 * weights[ADDRESSES["b"]] / weights[ADDRESSES["a"]]))
+        if not membership.review_at:
+            break
+        membership = decide(service, {}, membership.good, 0, now := membership.review_at)
+    assert (shares, now) == (list(range(1, 11)), 1009)
+
+
+def test_a_services_first_backends_do_not_fade_in():
+    assert decide(make(slow_start="9s"), {}, {}, 0, 1000).roles == ("serving",) * 3
+
+
+def test_the_share_that_moves():
+    two, three = (decide(make(letters), {}, {}, 0, 0).plan for letters in ("ab", "abc"))
+    assert moved_share(two, two) == 0
+    assert moved_share(two, three) == pytest.approx(1 / 3, abs=0.005)
+    assert moved_share(two, decide(make("ab"), {}, {}, 7, 0).plan) == pytest.approx(1 / 2)
+
+
+READY = Readiness("web", "healthy", "healthy", "", reachable=True, confirmed=True)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "changes", "action"),
+    [
+        (None, [{}], "announce"),
+        ("eth0 is down", [{"policy": "always"}], "withdraw"),
+        (None, [{"condition": "failing"}], "withdraw"),
+        (None, [{"condition": "failing"}, {}], "announce"),
+        (None, [{"condition": "failing", "policy": "always"}], "announce"),
+        (None, [{"policy": "never"}], "withdraw"),
+        (None, [{"reachable": False}], "withdraw"),
+        (None, [{"condition": "starting"}], "hold"),
+        (None, [{"confirmed": False}], "hold"),
+    ],
+)
+def test_when_a_vip_is_announced(obstacle, changes, action):
+    assert wish_for(obstacle, [READY._replace(**each) for each in changes]).action == action
