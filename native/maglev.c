@@ -1,6 +1,9 @@
 // Fills a Maglev table (Eisenbud et al., NSDI 2016, section 3.4) as docs/hashing.md defines it.
 #include "../bpf/base.h"
 
+// Searching for the last few free slots would take half of all the probes, so these are listed.
+#define LAST_SLOTS 128
+
 struct backend {
 	u32 next; // the next slot on its preference list
 	u32 skip;
@@ -8,11 +11,77 @@ struct backend {
 	u32 index;
 };
 
+struct filling {
+	u8 *taken;
+	u32 size;
+	u32 free;
+	u32 last[LAST_SLOTS];
+};
+
 INLINE u32 step(u32 slot, u32 skip, u32 size)
 {
-	u32 wrapped = slot + skip - size;
+	return smaller(slot + skip, slot + skip - size); // the second wraps round if it is negative
+}
 
-	return (int)wrapped < 0 ? slot + skip : wrapped;
+// Probes four slots at a time, since whether one is taken cannot be predicted.
+INLINE u32 search(const struct filling *table, const struct backend *backend)
+{
+	const u8 *taken = table->taken;
+	u32 size = table->size, one = backend->skip, two = step(one, one, size);
+	u32 three = step(two, one, size), four = step(two, two, size);
+
+	for (u32 slot = backend->next;; slot = step(slot, four, size)) {
+		u32 slots[] = {slot, step(slot, one, size), step(slot, two, size),
+		               step(slot, three, size)};
+		u32 busy = taken[slots[0]] | taken[slots[1]] << 1 | taken[slots[2]] << 2 |
+		           taken[slots[3]] << 3;
+
+		if (busy != 0xf)
+			return slots[__builtin_ctz(~busy)];
+	}
+}
+
+// By Fermat's little theorem.
+static u64 inverse(u64 number, u64 prime)
+{
+	u64 result = 1;
+
+	for (u64 power = prime - 2; power; power >>= 1, number = number * number % prime)
+		if (power & 1)
+			result = result * number % prime;
+	return result;
+}
+
+// A slot is (slot - next) / skip steps down the backend's list. The nearest is the one.
+static u32 take_listed(struct filling *table, const struct backend *backend)
+{
+	u64 size = table->size, per_slot = inverse(backend->skip, size), fewest = size;
+	u32 nearest = 0;
+
+	for (u32 i = 0; i < table->free; i++) {
+		u64 steps = (table->last[i] + size - backend->next) * per_slot % size;
+
+		if (steps < fewest) {
+			fewest = steps;
+			nearest = i;
+		}
+	}
+	u32 slot = table->last[nearest];
+	table->last[nearest] = table->last[table->free - 1];
+	return slot;
+}
+
+INLINE u32 take(struct filling *table, const struct backend *backend)
+{
+	if (unlikely(table->free == smaller(table->size, LAST_SLOTS)))
+		for (u32 slot = 0, listed = 0; listed < table->free; slot++)
+			if (!table->taken[slot])
+				table->last[listed++] = slot;
+
+	u32 slot = table->free > LAST_SLOTS ? search(table, backend) : take_listed(table, backend);
+	table->taken[slot] = 1;
+	table->free--;
+	return slot;
 }
 
 // The backends take turns, each at its most preferred free slot, and drop out when their quota is
@@ -20,16 +89,17 @@ INLINE u32 step(u32 slot, u32 skip, u32 size)
 // `backends` is used up.
 void maglev_fill(u16 *slots, u8 *taken, u32 size, struct backend *backends, u32 count)
 {
+	struct filling table;
+
+	table.taken = taken;
+	table.size = table.free = size;
 	while (count) {
 		u32 left = 0;
 
 		for (u32 turn = 0; turn < count; turn++) {
 			struct backend backend = backends[turn];
-			u32 slot = backend.next;
+			u32 slot = take(&table, &backend);
 
-			while (taken[slot])
-				slot = step(slot, backend.skip, size);
-			taken[slot] = 1;
 			slots[slot] = backend.index;
 			backend.next = step(slot, backend.skip, size);
 			backends[left] = backend;
