@@ -59,10 +59,9 @@ def detach(interface: str | None, as_json: bool) -> None:
     given = given_config()
     if not (name := interface or connection.node_setting(given, "interface", "")):
         raise LbctlError(f"{config_path()} names no interface; give one with --interface")
-    pin_dir = connection.node_setting(given, "pin_dir", places.PIN_DIR)
-    found = detach.detach(
-        pin_dir, connection.node_setting(given, "state_dir", places.STATE_DIR), name
-    )
+    defaults = {"pin_dir": places.PIN_DIR, "run_dir": places.RUN_DIR, "state_dir": places.STATE_DIR}
+    directories = {key: connection.node_setting(given, key, path) for key, path in defaults.items()}
+    found = detach.detach(name, **directories)
     if as_json:
         show_json({"interface": name, "detached": found})
     else:

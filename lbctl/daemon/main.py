@@ -82,6 +82,10 @@ async def _serve(
     changes, upkeep = Changes(balancer, path, content), Upkeep(balancer)
     server = Server(Handlers(balancer, changes, upkeep))
     ending, hangup = _catch_signals()
+    # Routes that the last daemon left must not lapse while a large configuration is programmed.
+    balancer.vet(config)
+    await balancer.announcer.follow(config, balancer.network.links)
+    vouching = asyncio.create_task(upkeep.vouch())
     await balancer.configure(config)
     if warning := generic_mode_warning(balancer):
         log.warning("%s", warning, extra={"kind": "node"})
@@ -94,7 +98,7 @@ async def _serve(
         _reload_on_hangup(changes, hangup),
         _follow_settings(changes, balancer, server),
     ]
-    tasks: list[asyncio.Future[Any]] = [ending, *map(asyncio.create_task, jobs)]
+    tasks: list[asyncio.Future[Any]] = [ending, vouching, *map(asyncio.create_task, jobs)]
     systemd.notify("READY=1")
     log.info("ready (services: %d)", len(config.services))
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

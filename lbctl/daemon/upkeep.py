@@ -16,6 +16,7 @@ from lbctl.kernel.bpf import RingReader
 
 _BEAT_SECONDS = 0.5
 _SWEEP_SECONDS = 30
+_HUNG_SECONDS = 60
 _REPORTS_A_BEAT = 256
 
 log = logging.getLogger("lbctl")
@@ -31,18 +32,26 @@ class Upkeep:
         self._totals = time.monotonic(), self._read_totals()
         self._mtu_reports = RingReader(self._datapath.maps.mtu_reports, self._hear_of_mtu)
         self._reports_left = _REPORTS_A_BEAT
+        self._writer_seen = time.monotonic()
         self.rates = Rates(packets=0, bytes=0, drops=0, new_flows=0)
         self.save_failure: str | None = None
 
+    async def vouch(self) -> None:
+        """Tells BGP and systemd that the daemon works. A large change may hold the writer for
+        seconds, which must not cost the routes; one that holds it for a minute has hung."""
+        while True:
+            if time.monotonic() - self._writer_seen < _HUNG_SECONDS:
+                self._balancer.announcer.speaker.heartbeat()
+                systemd.notify("WATCHDOG=1")
+            await asyncio.sleep(_BEAT_SECONDS)
+
     async def beat(self) -> None:
-        """The heartbeat passes through the lock and the writer, so it stops if either hangs."""
         balancer, loop = self._balancer, asyncio.get_running_loop()
         while True:
             async with balancer.lock:
                 balancer.look_at_interface()
                 await balancer.writer.run(self._datapath.writer.tables.reclaim_if_short)
-            balancer.announcer.speaker.heartbeat()
-            systemd.notify("WATCHDOG=1")
+            self._writer_seen = time.monotonic()
             if balancer.path_mtus.expire(time.monotonic()):
                 balancer.touch()
             self._reports_left = _REPORTS_A_BEAT

@@ -7,6 +7,7 @@ from pathlib import Path
 from lbctl import native
 from lbctl.datapath.flows import FlowTable
 from lbctl.datapath.maps import Maps
+from lbctl.errors import LbctlError
 from lbctl.kernel import hooks, netlink, pins
 from lbctl.kernel.bpf import BpfObject, Handle
 from lbctl.kernel.hooks import Direction, XdpHook
@@ -41,11 +42,17 @@ class Programs:
 
     def attach(self, interface: Link, mode: str) -> str | None:
         """Returns why native mode failed, if it did."""
-        refusal = hook(interface, self._directory).attach(self.balancer, mode)
-        for direction, program in self._filters.items():
-            if hooks.attach_tc(interface, direction, program):
-                (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
-        return refusal
+        xdp = hook(interface, self._directory)
+        xdp.require_free()
+        try:
+            for direction, program in self._filters.items():
+                if hooks.attach_tc(interface, direction, program):
+                    (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
+            return xdp.attach(self.balancer, mode)
+        except (LbctlError, OSError):
+            if not xdp.mode():
+                _remove_filters(self._directory, interface)
+            raise
 
 
 def hook(interface: Link, directory: Path) -> XdpHook:
@@ -60,8 +67,12 @@ def remove(directory: Path, interface: Link | None) -> None:
     """Takes the programs off the interface, if it still exists, and deletes the maps."""
     hooks.detach_xdp(directory / "link")
     if interface:
-        for direction in Direction:
-            hooks.detach_tc(interface, direction)
-        if (directory / _MADE_QDISC).exists():
-            netlink.remove_idle_clsact(interface)
+        _remove_filters(directory, interface)
     pins.remove(directory)
+
+
+def _remove_filters(directory: Path, interface: Link) -> None:
+    for direction in Direction:
+        hooks.detach_tc(interface, direction)
+    if (directory / _MADE_QDISC).exists():
+        netlink.remove_idle_clsact(interface)

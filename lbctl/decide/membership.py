@@ -94,8 +94,9 @@ def _select(
     first_choice = primaries or backups
 
     # Serving from the first backend to pass would send it everything, and would disagree with
-    # the other balancers, so a new service waits for every verdict.
-    if not good and any(health.get(address) == "unknown" for address in first_choice):
+    # the other balancers, so a new set of backends waits for every verdict.
+    kept = [backend.address for backend in willing if backend.address in good]
+    if not kept and any(health.get(address) == "unknown" for address in first_choice):
         hopeful = [address for address in first_choice if health.get(address) != "down"]
         return _Selection(hopeful, "starting", "waiting for the first checks")
 
@@ -108,10 +109,8 @@ def _select(
     if not service.min_healthy:
         return _Selection([], "failing", tally)
 
-    kept = [backend.address for backend in willing if backend.address in good]
     kept += [address for address in first_choice if address in last_to_fall]
-    untried = [address for address in first_choice if health.get(address) == "unknown"]
-    serving = list(dict.fromkeys(kept + passing)) or untried or first_choice
+    serving = list(dict.fromkeys(kept + passing)) or first_choice
     return _Selection(serving, "failing", f"{tally}; fail static: forwarding to the last good set")
 
 

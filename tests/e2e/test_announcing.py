@@ -114,6 +114,14 @@ def test_a_lone_balancer_restarts_without_losing_its_route(site, backend, how):
     assert balancer.api.bgp()["peers"] == before["peers"]
 
 
+def test_detach_does_not_leave_a_dead_daemons_routes(site, backend):
+    balancer = speak(site, linger="1h")
+    routed(site, balancer)
+    balancer.stop_daemon(signal.SIGKILL)
+    balancer.lbctl("detach")
+    assert routed(site)
+
+
 def test_remembered_health_is_not_enough_to_announce(site, backend):
     balancer = speak(site, CHECK.replace("path", "fall = 1000, path"))
     routed(site, balancer)

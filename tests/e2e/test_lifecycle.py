@@ -110,6 +110,15 @@ def test_another_xdp_program_is_left_alone(site):
     assert host_state(balancer) == before
 
 
+def test_a_refused_native_mode_gives_the_kernels_reason_and_leaves_nothing(site):
+    balancer = site.add_balancer()
+    balancer.ip("link add name br0 type bridge")
+    before = host_state(balancer)
+    balancer.config.write_text('[node]\ninterface = "br0"\nxdp_mode = "native"')
+    assert "does not support XDP in native mode" in refused(balancer, "run")
+    assert host_state(balancer) == before
+
+
 def test_a_second_daemon_is_refused(site):
     balancer = start(site, [site.add_backend().ipv4])
     assert "already running on eth0" in refused(balancer, "run")
@@ -246,7 +255,8 @@ def test_the_units_are_sound_and_their_capabilities_suffice(site):
         manager.settimeout(30)
         balancer.environment["NOTIFY_SOCKET"] = str(site.directory / "notify")
         balancer.daemon = balancer.start("daemon.log", *command("lbctl.service"))
-        assert [manager.recv(99) for _ in range(3)] == [b"READY=1", b"WATCHDOG=1", b"WATCHDOG=1"]
+        assert set(iter(lambda: manager.recv(99), b"READY=1")) <= {b"WATCHDOG=1"}
+        assert manager.recv(99) == b"WATCHDOG=1"
     site.route_vips(balancer)
     wait_for_serving(balancer, 1)
     balancer.lbctl("backend", "set", "web", backend.ipv4, "--weight", "5")

@@ -78,6 +78,7 @@ def serving(membership):
         (make("ABC"), standings(), "abc", "", "empty"),
         (make(), standings(unknown="c"), "ab", "ab", "healthy"),
         (make(), standings("a", unknown="c"), "", "bc", "starting"),
+        (make("Abc"), standings(unknown="bc"), "a", "bc", "starting"),
         (make(), standings("abc"), "c", "c", "failing"),
         (make(), standings("abc"), "", "c", "failing"),
         (make("abC"), standings("abc"), "c", "ab", "failing"),
