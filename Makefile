@@ -8,13 +8,15 @@ SOURCES := pyproject.toml hatch_build.py $(wildcard bpf/* native/* bgp/*.conf de
 DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus
 
-.PHONY: demo test lint fuzz bench format clean demo-packages test-packages
+.PHONY: demo test test-host lint fuzz bench format clean demo-packages test-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
 
-test: test-packages lint
-	$(BIN)/pytest --ignore tests/vm
+test: test-host test-vm-quick
+
+test-host: test-packages lint
+	$(BIN)/pytest --ignore tests/vm --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
@@ -46,6 +48,8 @@ demo-packages:
 
 test-packages:
 	scripts/install-packages $(TEST_PACKAGES)
+
+include vm-testbed/targets.mk
 
 # Installing the package compiles the C, with -Wall -Werror.
 $(VENV)/installed: $(SOURCES) | demo-packages

@@ -1,0 +1,58 @@
+"""Holds the manual to the code. `make format` rewrites the generated pages."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from lbctl.config import bgp, check, node, schema, service
+from lbctl.daemon import openapi
+from lbctl.datapath.layout import Event, Verdict
+from tests import reference
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def test_the_command_reference_is_current():
+    assert page("commands.md") == reference.page()
+
+
+def test_the_api_description_is_current():
+    assert json.loads(page("openapi.json")) == openapi.describe()
+
+
+@pytest.mark.parametrize(
+    ("name", "sections"),
+    [
+        (
+            "configuration.md",
+            [node.Node, node.Flows, node.Metrics, service.Service, service.Backend],
+        ),
+        ("health.md", check.KINDS.values()),
+        ("bgp.md", [bgp.Bgp, bgp.Peer]),
+    ],
+)
+def test_every_key_is_documented(name, sections):
+    keys = {key for section in sections for key in section.model_fields}
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`\]]", page(name))} == set()
+
+
+def test_every_counter_is_documented():
+    names = [each.name.lower().removeprefix("drop_") for each in (*Verdict, *Event)]
+    assert [name for name in names if f"`{name}`" not in page("packets.md")] == []
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_examples_are_valid_and_links_lead_somewhere(path):
+    for example in re.findall(r"```toml\n(.*?)```", text := path.read_text(), re.S):
+        schema.parse(
+            ("" if "[node]" in example else '[node]\ninterface = "eth0"\n') + example, path.name
+        )
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [target for target in targets if not (path.parent / target).exists()] == []
