@@ -64,8 +64,9 @@ def _remembered(balancer: Balancer, flow: Flow, service: int, result: Explanatio
         why = "is failing its check" if record.listed else "has been removed"
         result["steps"].append(f"{found}, which {why}, so the flow moves.")
         return None
-    state = entry.state.name.lower()
-    result["steps"].append(f"{found} ({state}, idle about {entry.idle_seconds}s), where it stays.")
+    result["steps"].append(
+        f"{found} ({entry.state}, idle about {entry.idle_seconds}s), where it stays."
+    )
     return entry.member
 
 

@@ -1,10 +1,13 @@
 """Lists the connection table."""
 
 import json
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from ipaddress import ip_address
 
-from lbctl.addresses import Address, Prefix, format_endpoint
+from lbctl.addresses import Address, Prefix
 from lbctl.api.types import FlowRow
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.flows import Entry
@@ -21,44 +24,50 @@ class Selection:
     limit: int | None = None
 
     def admits(self, entry: Entry) -> bool:
-        flow = entry.flow
         return (
-            self.vip in (None, flow.vip)
-            and self.port in (None, flow.port)
-            and self.protocol in (None, flow.protocol)
-            and (self.client is None or flow.client in self.client)
+            (self.vip is None or self.vip.packed == entry.vip)
+            and self.port in (None, entry.port)
+            and self.protocol in (None, entry.protocol)
+            and (self.client is None or ip_address(entry.client) in self.client)
         )
 
 
 def listing(datapath: DataPath, selection: Selection) -> Iterator[bytes]:
     """JSON lines, in batches of bounded size, some of them empty."""
     programs, members = datapath.programs, datapath.writer.members
-    owners: dict[int, tuple[str, str] | None] = {}
 
+    @cache
     def owner(member: int) -> tuple[str, str] | None:
-        if member not in owners:
-            service, backend = members.service_name(member), members.address(member)
-            wanted = selection.service in (None, service) and selection.backend in (None, backend)
-            owners[member] = (service, str(backend)) if wanted else None
-        return owners[member]
+        service, backend = members.service_name(member), members.address(member)
+        wanted = selection.service in (None, service) and selection.backend in (None, backend)
+        return (service, str(backend)) if wanted else None
 
     left = selection.limit
     for table in programs.flows.values():
-        for batch in table.entries(programs.clock, lambda member: owner(member) is not None):
-            rows = [_row(entry, owners) for entry in batch if selection.admits(entry)][:left]
+        for batch in table.entries(programs.clock):
+            rows = [
+                _row(entry, *names)
+                for entry in batch
+                if (names := owner(entry.member)) and selection.admits(entry)
+            ][:left]
             yield "".join(json.dumps(row) + "\n" for row in rows).encode()
             if left is not None and (left := left - len(rows)) == 0:
                 return
 
 
-def _row(entry: Entry, owners: dict[int, tuple[str, str] | None]) -> FlowRow:
-    flow, (service, backend) = entry.flow, owners[entry.member] or ("", "")
-    return FlowRow(
-        service=service,
-        protocol=flow.protocol,
-        client=format_endpoint(flow.client, flow.client_port),
-        vip=format_endpoint(flow.vip, flow.port),
-        backend=backend,
-        state=entry.state.name.lower(),
-        idle=entry.idle_seconds,
-    )
+def _row(entry: Entry, service: str, backend: str) -> FlowRow:
+    return {
+        "service": service,
+        "protocol": entry.protocol,
+        "client": _endpoint(entry.client, entry.client_port),
+        "vip": _endpoint(entry.vip, entry.port),
+        "backend": backend,
+        "state": entry.state,
+        "idle": entry.idle_seconds,
+    }
+
+
+def _endpoint(packed: bytes, port: int) -> str:
+    if len(packed) == 4:
+        return f"{socket.inet_ntop(socket.AF_INET, packed)}:{port}"
+    return f"[{socket.inet_ntop(socket.AF_INET6, packed)}]:{port}"

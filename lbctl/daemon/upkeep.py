@@ -1,6 +1,7 @@
 """What the daemon does by the clock."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from array import array
@@ -50,7 +51,7 @@ class Upkeep:
         while True:
             async with balancer.lock:
                 balancer.look_at_interface()
-                await balancer.writer.run(self._datapath.writer.tables.reclaim_if_short)
+                await balancer.writer.run(self._tidy)
             self._writer_seen = time.monotonic()
             if balancer.path_mtus.expire(time.monotonic()):
                 balancer.touch()
@@ -102,6 +103,13 @@ class Upkeep:
             balancer.has_unsaved.set()
         else:
             self.save_failure = None
+
+    def _tidy(self) -> None:
+        self._datapath.writer.tables.reclaim_if_short()
+        if self._balancer.mode and (interface := self._balancer.interface):
+            with contextlib.suppress(LbctlError):  # the interface is going; that is reported
+                if self._datapath.programs.restore_filters(interface):
+                    log.warning("the TC filters were taken off %s, and are back", interface.name)
 
     def _hear_of_mtu(self, record: bytes) -> bool:
         balancer = self._balancer

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lbctl import native
-from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Flow, pad, unpad
+from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Flow, Protocol, pad
 from lbctl.datapath import layout
 from lbctl.datapath.maps import Maps
 from lbctl.kernel import bpf
@@ -17,14 +17,21 @@ MIN_BUCKETS = 64
 _FLOWS_A_BUCKET = 2  # of four entries: the slack is what keeps collisions from evicting flows
 _BUCKETS_A_BATCH = 4096
 _ROW = struct.Struct("16s16s4sB?2xIHH")
+_STATES = [state.name.lower() for state in layout.FlowState]
 
 Clock = Callable[[], int]
 
 
 class Entry(NamedTuple):
-    flow: Flow
+    """Addresses stay packed, since there may be millions."""
+
+    protocol: Protocol
+    client: bytes
+    vip: bytes
+    client_port: int
+    port: int
     member: int
-    state: layout.FlowState
+    state: str
     idle_seconds: int
 
 
@@ -56,14 +63,14 @@ class FlowTable:
         key = pad(flow.client), pad(flow.vip), ports, PROTOCOL_NUMBERS[flow.protocol]
         row = layout.FlowRow.from_buffer_copy(_ROW.pack(*key, self.version == 6, 0, 0, 0))
         found = native.library().flows_find(self._view(clock), c.byref(row))
-        return next(_entries(bytes(row), lambda _: True)) if found else None
+        return next(_entries(bytes(row))) if found else None
 
-    def entries(self, clock: Clock, of_member: Callable[[int], bool]) -> Iterator[Iterator[Entry]]:
-        """The live flows of the chosen members, a bounded batch at a time."""
+    def entries(self, clock: Clock) -> Iterator[Iterator[Entry]]:
+        """The live flows, a bounded batch at a time."""
         rows = (layout.FlowRow * (_BUCKETS_A_BATCH * layout.WAYS))()
         for first, count in self._batches():
             found = native.library().flows_list(self._view(clock), first, count, rows)
-            yield _entries(c.string_at(rows, found * _ROW.size), of_member)
+            yield _entries(c.string_at(rows, found * _ROW.size))
 
     def sweep(self, clock: Clock, per_member: "array[int]") -> int:
         """Clears what is dead, adds up each member's open flows, and returns the entries left."""
@@ -85,12 +92,11 @@ class FlowTable:
         return c.byref(layout.FlowView(state, self.map.address, mask, clock(), self.version == 6))
 
 
-def _entries(rows: bytes, of_member: Callable[[int], bool]) -> Iterator[Entry]:
+def _entries(rows: bytes) -> Iterator[Entry]:
     for client, vip, ports, protocol, ipv6, member, state, idle in _ROW.iter_unpack(rows):
-        if not of_member(member):
-            continue
-        client_port, port = struct.unpack("!HH", ports)
-        flow = Flow(
-            PROTOCOL_NAMES[protocol], unpad(client, ipv6), client_port, unpad(vip, ipv6), port
+        ends = (client, vip) if ipv6 else (client[:4], vip[:4])
+        client_port, port = divmod(int.from_bytes(ports), 1 << 16)
+        seconds = idle * layout.TICK_SECONDS
+        yield Entry(
+            PROTOCOL_NAMES[protocol], *ends, client_port, port, member, _STATES[state], seconds
         )
-        yield Entry(flow, member, layout.FlowState(state), idle * layout.TICK_SECONDS)

@@ -42,7 +42,8 @@ class NextHops:
         self._neighbours = Neighbours(self._netlink)
         self._config: Config | None = None
         self._routes: dict[Address, Route | str] = {}
-        self.links = netlink.read_links(self._netlink)
+        self.links = netlink.current_links()
+        self._links_stale = False
         self.hops: Mapping[Address, Hop] = {}
         self.generation = 0  # rises when a link, an address or a route changes
 
@@ -66,7 +67,7 @@ class NextHops:
 
     def poll(self) -> None:
         """Takes in what the kernel has announced."""
-        links_changed = routes_changed = False
+        links_changed, routes_changed = self._links_stale, False
         answered: set[Key | None] = set()
         for _ in range(_EVENTS_A_POLL):
             try:
@@ -88,7 +89,10 @@ class NextHops:
                 routes_changed = True
 
         if links_changed:
-            self.links = netlink.read_links(self._netlink)
+            try:
+                self.links, self._links_stale = netlink.current_links(), False
+            except OSError:  # no descriptor to spare; the next poll tries again
+                self._links_stale = True
         if links_changed or routes_changed:
             self._routes = {address: self._finder.find(address) for address in self._routes}
             self._want_neighbours()

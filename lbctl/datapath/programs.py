@@ -45,14 +45,25 @@ class Programs:
         xdp = hook(interface, self._directory)
         xdp.require_free()
         try:
-            for direction, program in self._filters.items():
-                if hooks.attach_tc(interface, direction, program):
-                    (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
+            self._attach_filters(interface)
             return xdp.attach(self.balancer, mode)
         except (LbctlError, OSError):
             if not xdp.mode():
                 _remove_filters(self._directory, interface)
             raise
+
+    def restore_filters(self, interface: Link) -> bool:
+        """Returns whether they were gone. Unlike the link, they go when anybody resets the
+        qdiscs, and probes would then reach whichever backend the router's choice led to."""
+        if all(hooks.has_tc(interface, direction) for direction in self._filters):
+            return False
+        self._attach_filters(interface)
+        return True
+
+    def _attach_filters(self, interface: Link) -> None:
+        for direction, program in self._filters.items():
+            if hooks.attach_tc(interface, direction, program):
+                (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
 
 
 def hook(interface: Link, directory: Path) -> XdpHook:

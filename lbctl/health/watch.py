@@ -18,6 +18,7 @@ from lbctl.health.target import Inconclusive, Target, Unhealthy
 
 VIPS_A_ROUND = 4
 _FIRST_PROBES_A_SECOND = 2000
+_GRID_SECONDS = 0.01
 
 log = logging.getLogger("lbctl")
 
@@ -72,14 +73,24 @@ class Watch:
             log.exception("the check of %s failed unexpectedly", self.subject.backend)
         # The second probe spreads the watches over the whole of a long interval.
         spread = random.uniform(0.1, 1) if first and check.interval > 1 else 1
-        self._next = loop.call_at(began + check.interval * spread, self._start)
+        # Probes that are due at nearly the same time share one waking of the loop.
+        grid = min(_GRID_SECONDS, check.interval / 10)
+        self._next = loop.call_at(
+            round((began + check.interval * spread) / grid) * grid, self._start
+        )
 
     async def _probe_some(self) -> list[str | Exception]:
         vips = self.subject.vips
         if len(vips) == 1:
             return [await self._probe(vips[0])]
         chosen = (vips[self._offset :] + vips[: self._offset])[:VIPS_A_ROUND]
-        return await asyncio.gather(*map(self._probe, chosen))
+        results = await asyncio.gather(*map(self._probe, chosen))
+        if all(isinstance(result, Unhealthy) for result in results):
+            return results
+        return [
+            Unhealthy(f"{result}, on VIP {vip}") if isinstance(result, Unhealthy) else result
+            for vip, result in zip(chosen, results, strict=True)
+        ]
 
     async def _probe(self, vip: Address) -> str | Exception:
         check, around = self.subject.check, self._around
@@ -88,10 +99,8 @@ class Watch:
                 return await self._probe_fairly(around.aim(self, vip))
             async with around.commands:
                 return await self._probe_fairly(around.aim(self, vip))
-        except Unhealthy as failure:
-            return Unhealthy(f"{vip}: {failure}" if len(self.subject.vips) > 1 else str(failure))
-        except Inconclusive as obstacle:
-            return obstacle
+        except (Unhealthy, Inconclusive) as setback:
+            return setback.with_traceback(None)  # which would keep the probe's frames in a cycle
 
     async def _probe_fairly(self, target: Target) -> str:
         check, stalls = self.subject.check, self._around.stalls

@@ -134,6 +134,13 @@ def attach_tc(interface: Link, direction: Direction, program: Program) -> bool:
     return bool(created == 0)
 
 
+def has_tc(interface: Link, direction: Direction) -> bool:
+    hook = libbpf.TcHook(ifindex=interface.index, attach_point=direction)
+    options = libbpf.TcOptions(handle=_TC_HANDLE, priority=_TC_PRIORITY)
+    result = libbpf.library().bpf_tc_query(c.byref(hook), c.byref(options))
+    return result not in (-errno.ENOENT, -errno.EINVAL)  # any other failure says nothing
+
+
 def detach_tc(interface: Link, direction: Direction) -> None:
     hook = libbpf.TcHook(ifindex=interface.index, attach_point=direction)
     options = libbpf.TcOptions(handle=_TC_HANDLE, priority=_TC_PRIORITY)

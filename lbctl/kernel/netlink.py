@@ -1,15 +1,17 @@
 """Links, addresses and routes, as plain values."""
 
+import contextlib
 import os
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute
-from pyroute2.netlink.exceptions import NetlinkError
+from pyroute2.netlink.exceptions import NetlinkDumpInterrupted, NetlinkError
 
 from lbctl.addresses import Address
 from lbctl.errors import LbctlError
@@ -56,7 +58,7 @@ def parse_mac(text: str) -> bytes:
     return bytes.fromhex(text.replace(":", ""))
 
 
-def read_links(netlink: IPRoute) -> dict[int, Link]:
+def _read_links(netlink: IPRoute) -> dict[int, Link]:
     addresses: dict[int, list[Address]] = {}
     worse = _SECONDARY_OR_TEMPORARY | _DEPRECATED
     for message in sorted(netlink.get_addr(), key=lambda each: each["flags"] & worse):
@@ -88,8 +90,11 @@ def _link(message: Any, addresses: list[Address]) -> Link:
 
 
 def current_links() -> dict[int, Link]:
-    with IPRoute(groups=0) as netlink:
-        return read_links(netlink)
+    """The kernel gives up on a listing if the links change under it, so this tries again."""
+    while True:
+        with IPRoute(groups=0) as netlink, contextlib.suppress(NetlinkDumpInterrupted):
+            return _read_links(netlink)
+        time.sleep(0.05)
 
 
 def named(links: dict[int, Link], name: str) -> Link | None:

@@ -90,9 +90,14 @@ class Site:
         )
 
     def add_machine(self, kind: type[M], name: str, segment: Segment, number: int) -> M:
-        """Its interface is eth0, and the router's end of the link has the machine's name."""
         machine = kind(name, self.directory, f"{segment.ipv4}{number}", f"{segment.ipv6}{number}")
         self._cleanup.callback(machine.close)
+        self.plug(machine, segment)
+        return machine
+
+    def plug(self, machine: Machine, segment: Segment) -> None:
+        """Its interface is eth0, and the router's end of the link has the machine's name."""
+        name = machine.name
         self.router.ip(
             f"link add name {name} mtu {self.mtu} type veth "
             f"peer name eth0 mtu {self.mtu} netns {machine.pid}",
@@ -108,7 +113,6 @@ class Site:
             f"route add default via {segment.ipv4}1",
             f"route add default via {segment.ipv6}1",
         )
-        return machine
 
     def _build_router(self) -> None:
         settings = {"ipv4/ip_forward": 1, "ipv6/conf/all/forwarding": 1}

@@ -118,6 +118,27 @@ def test_routes_are_followed_also_out_of_another_interface(site):
     assert backend_status(balancer, backend.ipv4)["next_hop"]["device"] == "eth1"
 
 
+def test_forwarding_is_steady_while_links_and_routes_churn(site):
+    balancer = start(site, [site.add_backend().ipv4])
+    pairs = range(150)
+    adds = [f"link add name a{n} up type veth peer name b{n}" for n in pairs]
+    adds += [f"address add 172.16.{n}.1/24 dev a{n}" for n in pairs]
+    with Stream(site) as stream:
+        balancer.ip(*adds, *(f"link set a{n} group 7" for n in pairs), "link del group 7")
+        balancer.ip("link set eth0 mtu 1400")
+        wait_for(lambda: backend_status(balancer, "10.0.1.11")["next_hop"]["mtu"] == 1400, "news")
+    assert stream.faults == []
+
+
+def test_an_interface_that_is_made_again_is_attached_by_a_reload(site):
+    balancer = start(site, [site.add_backend().ipv4])
+    site.router.ip("link del lb1")
+    wait_for(lambda: not balancer.api.status()["programmed"], "the loss to be noticed")
+    site.plug(balancer, BALANCERS)
+    balancer.lbctl("reload")
+    assert wait_for(lambda: site.client.fetch(VIP4, timeout=0.3), "an answer") == "be1"
+
+
 def test_the_balancers_own_traffic_is_untouched(site):
     balancer = start(site, [site.add_backend().ipv4])
     for address in (balancer.ipv4, balancer.ipv6):

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import pty
+import re
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from lbctl.daemon import openapi
 from lbctl.lab.host import LBCTL, wait_for
 from lbctl.lab.site import VIP4, VIP6
 from tests.e2e.helpers import CHECK, echoed, reached, refused, start, wait_for_serving
+from tests.unit.test_monitoring import DEPLOY
 
 
 @pytest.fixture
@@ -101,6 +103,9 @@ def test_metrics_pass_promtool_and_tcp_changes_nothing(site, balancer):
     assert samples['lbctl_backend_up{service="web",backend="2001:db8:b::12"}'] == "1"
     assert samples["lbctl_flow_table_misses_total"] == "30"
     assert int(samples['lbctl_service_packets_total{service="web"}']) > 90
+    shipped = "".join((DEPLOY / name).read_text() for name in ("alerts.yml", "dashboard.json"))
+    used = {name.removesuffix("_bucket") for name in re.findall(r"lbctl_\w+", shipped)}
+    assert used <= set(re.findall(r"# TYPE (\w+)", page))
     assert over_tcp("POST", "/v1/reload")[0] == 404
     assert {line.split()[3] for line in balancer.sh("ss -Hltn").splitlines()} == {"127.0.0.1:9479"}
 

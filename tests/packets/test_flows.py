@@ -184,10 +184,12 @@ def test_the_daemon_reads_the_entries_that_the_program_wrote(new_rig):
     open_flows(rig, 1, version=6, protocol=UDP)
     programs = rig.datapath.programs
     expected = {
-        4: (Flow.parse("tcp", "100.0.0.0:1024", f"{VIP[4]}:80"), "ESTABLISHED"),
-        6: (Flow.parse("udp", "[2001:db8:c::6400:0]:1024", f"[{VIP[6]}]:80"), "DATAGRAMS"),
+        4: (Flow.parse("tcp", "100.0.0.0:1024", f"{VIP[4]}:80"), "established"),
+        6: (Flow.parse("udp", "[2001:db8:c::6400:0]:1024", f"[{VIP[6]}]:80"), "datagrams"),
     }
     for version, table in programs.flows.items():
-        (entry,) = [e for batch in table.entries(programs.clock, lambda _: True) for e in batch]
-        assert (entry.flow, entry.state.name) == expected[version]
-        assert table.find(entry.flow, programs.clock).member == entry.member
+        (entry,) = [e for batch in table.entries(programs.clock) for e in batch]
+        flow, state = expected[version]
+        assert entry[:5] == (flow.protocol, flow.client.packed, flow.vip.packed, 1024, 80)
+        assert entry.state == state
+        assert table.find(flow, programs.clock).member == entry.member
