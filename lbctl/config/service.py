@@ -103,3 +103,8 @@ class Service(Section):
     @cached_property
     def addresses(self) -> frozenset[Address]:
         return frozenset(backend.address for backend in self.backends)
+
+
+def same(one: Service | None, other: Service | None) -> bool:
+    """An edit keeps the identity of the services that it leaves alone, which spares comparing."""
+    return one is other or one == other

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
+from lbctl.config.service import same
 from lbctl.daemon import access, probing
 from lbctl.daemon.announcer import Announcer
 from lbctl.daemon.network import Network, log_changes
@@ -81,21 +82,14 @@ class Balancer:
             for name in old.services.keys() - config.services.keys()
             for frontend in old.services[name].frontends
         }
+        current = old.services if self.memberships else {}  # nothing is, until the first change
         reseeded = old.node.hash_seed != config.node.hash_seed
         standings, decided = {}, {}
         for name, service in config.services.items():
-            known = name in self.memberships
-            if (
-                known
-                and not reseeded
-                and (service is old.services[name] or service == old.services[name])
-            ):
+            if not reseeded and same(service, current.get(name)):
                 continue
-            former = (
-                name
-                if known
-                else next((leaving[f] for f in service.frontends if f in leaving), name)
-            )
+            renamed = (leaving[key] for key in service.frontends if key in leaving)
+            former = name if name in current else next(renamed, name)
             standings[name] = self.monitor.standings(name, service, former)
             good = self._good.get(former, {})
             decided[name] = decide(service, standings[name], good, config.node.hash_seed, now)
@@ -123,6 +117,9 @@ class Balancer:
                 self.config = config
                 self.monitor.configure(config.services, standings)
                 self._commit(decided, gone)
+                for name, seen in standings.items():  # a verdict may have come meanwhile
+                    if self.monitor.standings(name, config.services[name]) != seen:
+                        self.touch([name])
                 self.look_at_interface()
         finally:
             await self.network.track(self.config, self.config.backend_addresses)

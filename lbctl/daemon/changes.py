@@ -13,6 +13,7 @@ from lbctl.api.types import Outcome, ReloadStatus, ServiceChange
 from lbctl.config import schema, text
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
+from lbctl.config.service import same
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
 from lbctl.decide import difference
@@ -164,14 +165,12 @@ class Changes:
                 moved=difference.moved_share(*plans) if with_shares else None,
             )
 
-        def describe_all() -> list[ServiceChange]:
-            names = {**old.services, **config.services}
-            pairs = ((n, old.services.get(n), config.services.get(n)) for n in names)
-            return [
-                describe(n) for n, was, now in pairs if reseeded or (was is not now and was != now)
-            ]
-
-        return await self._worker.run(describe_all)
+        names = [
+            name
+            for name in {**old.services, **config.services}
+            if reseeded or not same(old.services.get(name), config.services.get(name))
+        ]
+        return await self._worker.run(list, map(describe, names))
 
     def _edited_by_hand(self) -> LbctlError:
         return LbctlError(

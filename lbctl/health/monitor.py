@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from lbctl.addresses import Address
 from lbctl.config.check import Check, DnsCheck, GrpcCheck, HttpCheck
-from lbctl.config.service import Service
+from lbctl.config.service import Service, same
 from lbctl.decide.health import Standing
 from lbctl.health.stalls import StallMeter
 from lbctl.health.target import Target
@@ -47,7 +47,7 @@ class Monitor:
         """As they are, or as they would be under a new definition of the service."""
         if not service.check:
             return {}
-        if service is (current := self._services.get(name)) or service == current:
+        if same(service, self._services.get(name)):
             return {address: watch.standing for address, watch in self.by_service[name].items()}
         return {
             subject.backend: self._inherit(former_name or name, subject)

@@ -62,6 +62,8 @@ class Host:
             self._holder.communicate()
             raise LbctlError(f"cannot make network namespaces here ({answer}); run as root")
         self.pid = self._holder.pid
+        # Kept open, so that no other namespace can get its number while we hunt its processes.
+        self._net = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)
         self._namespace = Path(f"/proc/{self.pid}/ns/net").readlink()
         self._enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", "--wd=/"]
 
@@ -117,11 +119,8 @@ class Host:
     @contextlib.contextmanager
     def network(self) -> Iterator[None]:
         """Sockets that this thread opens inside the block belong to the host, and stay there."""
-        with (
-            Path("/proc/thread-self/ns/net").open() as home,
-            Path(f"/proc/{self.pid}/ns/net").open() as away,
-        ):
-            _join(away.fileno())
+        with Path("/proc/thread-self/ns/net").open() as home:
+            _join(self._net)
             try:
                 yield
             finally:
@@ -154,6 +153,7 @@ class Host:
         for child in self._children:
             child.wait()
         self._holder.communicate()
+        os.close(self._net)
 
 
 def _join(namespace: int) -> None:
