@@ -74,46 +74,50 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 	return FLOW_ESTABLISHED;
 }
 
-// Follows the flow's entry, if it may be followed, and keeps it alive.
-INLINE bool follow_entry(const struct flow_place *at, u32 service, const struct flow *flow,
-                         u8 tcp_flags, u32 now, struct counters *count)
+// Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
+// followed.
+INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
 {
-	const u32 tick = now << (STAMP_SHIFT - STATE_SHIFT);
-	u32 mark = at->detail >> STATE_SHIFT;
-	u32 steady = flow->protocol == PROTOCOL_UDP ? FLOW_DATAGRAMS : FLOW_ESTABLISHED;
-	// Most packets have no news for the entry. They leave its cache line clean, for CPUs to
-	// share.
-	bool news = mark != (steady | tick) || tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST);
+	struct flow_place at = locate_flow(flow);
 
-	// A SYN starts a new flow, even on a 5-tuple that is known.
-	if (unlikely(news) &&
-	    (tcp_flags & TCP_SYN || entry_expired(at->detail, timeouts_of(flow), now)))
-		return false;
-	if (unlikely(!member_keeps(at->detail, service))) {
+	if (unlikely(!at.entry))
+		return 0;
+	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
+	u32 mark = at.detail >> STATE_SHIFT;
+	u32 steady = flow->protocol == PROTOCOL_UDP ? FLOW_DATAGRAMS : FLOW_ESTABLISHED;
+	// Most packets have no news, and leave the cache line clean for CPUs to share.
+	bool news = mark != (steady | tick) || tcp_flags & (TCP_FIN | TCP_RST);
+
+	if (unlikely(news) && entry_expired(at.detail, timeouts_of(flow), now))
+		return 0;
+	if (unlikely(!member_keeps(at.detail, service))) {
 		count->events[EVENT_FLOW_MOVED]++;
-		return false;
+		return 0;
 	}
 	if (unlikely(news)) {
-		count->flood_score -= entry_state(at->detail) == FLOW_FRESH && tcp_flags == TCP_ACK;
-		mark ^= state_after(entry_state(at->detail), flow->protocol, tcp_flags) | tick;
-		WRITE_ONCE(at->entry->detail, at->detail ^ (u64)mark << STATE_SHIFT);
+		count->flood_score -= entry_state(at.detail) == FLOW_FRESH && tcp_flags == TCP_ACK;
+		mark ^= state_after(entry_state(at.detail), flow->protocol, tcp_flags) | tick;
+		WRITE_ONCE(at.entry->detail, at.detail ^ (u64)mark << STATE_SHIFT);
 	}
-	return true;
+	return entry_member(at.detail);
 }
 
-INLINE void remember_flow(const struct flow_place *at, const struct flow *flow, u8 tcp_flags,
-                          u32 member, u32 now, struct counters *count)
+// It finds the flow's place anew. Handed one of eight entries, the verifier would walk the Maglev
+// look-up before it once for each.
+INLINE void remember_flow(const struct flow *flow, bool syn, u32 member, u32 now,
+                          struct counters *count)
 {
+	struct flow_place at = locate_flow(flow);
 	u64 detail = entry_detail(flow->ports, member, FLOW_FRESH, now);
 
-	if (at->entry) {
-		WRITE_ONCE(at->entry->sealed, flow_sealed(flow, at->hash, detail, &state.secret));
-		WRITE_ONCE(at->entry->detail, detail);
+	if (at.entry) {
+		WRITE_ONCE(at.entry->sealed, flow_sealed(flow, at.hash, detail, &state.secret));
+		WRITE_ONCE(at.entry->detail, detail);
 		return;
 	}
-	if (unlikely(!at->first || !at->second))
+	if (unlikely(!at.first || !at.second))
 		return;
-	u32 victim = flow_insert(at->first, at->second, flow, at->hash, detail, &state.secret,
+	u32 victim = flow_insert(at.first, at.second, flow, at.hash, detail, &state.secret,
 	                         timeouts_of(flow), now);
 
 	if (victim < VICTIM_LEAST) {
@@ -122,32 +126,33 @@ INLINE void remember_flow(const struct flow_place *at, const struct flow *flow, 
 		count->events[EVENT_FLOW_EVICTED]++;
 	} else if (victim < VICTIM_FREE) {
 		count->events[EVENT_UNCONFIRMED_FLOW_EVICTED]++;
-		count->flood_score += !!(tcp_flags & TCP_SYN);
+		count->flood_score += syn;
 	}
 }
 
 // Returns zero if the flow has no member and the service none to offer.
 INLINE u32 choose_member(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
 {
-	struct flow_place at = {};
-	u32 now = clock_now();
+	// A SYN starts a new flow, even on a 5-tuple that is known.
+	bool syn = tcp_flags & TCP_SYN;
+	u32 member = unlikely(syn) ? 0 : follow_flow(service, flow, tcp_flags, count);
 
-	if (unlikely(tcp_flags & TCP_SYN) && may_skip_table(service, now, count))
-		count->events[EVENT_SYN_NOT_REMEMBERED]++;
-	else
-		at = locate_flow(flow);
-
-	if (likely(at.entry && follow_entry(&at, service, flow, tcp_flags, now, count))) {
+	if (likely(member)) {
 		count->events[EVENT_FLOW_HIT]++;
-		return entry_member(at.detail);
+		return member;
 	}
 
 	count->events[EVENT_FLOW_MISS]++;
-	u32 member = maglev_member(service, flow);
-	if (member) {
-		remember_flow(&at, flow, tcp_flags, member, now, count);
-		count->services[bounded(service, SERVICE_IDS)].flows++;
-	}
+	member = maglev_member(service, flow);
+	if (!member)
+		return 0;
+	count->services[bounded(service, SERVICE_IDS)].flows++;
+
+	u32 now = clock_now();
+	if (syn && may_skip_table(service, now, count))
+		count->events[EVENT_SYN_NOT_REMEMBERED]++;
+	else
+		remember_flow(flow, syn, member, now, count);
 	return member;
 }
 
