@@ -81,7 +81,9 @@ def _judge_check(service: ServiceStatus, backend: BackendStatus, explained: bool
     reason, _, obstacle = backend["reason"].partition(_CANNOT_CHECK)
     if obstacle:
         detail, _, cure = obstacle.partition("; ")
-        return broken(Step.CHECKS, f"cannot check: {detail}", cure or "see the daemon's log")
+        # What has no cure, such as a stall, passes by itself.
+        verdict = broken if cure else warning
+        return verdict(Step.CHECKS, f"cannot check: {detail}", cure or "see the daemon's log")
     if backend["health"] != "down" or explained:
         return None
     verdict = broken if service["condition"] == "failing" else warning

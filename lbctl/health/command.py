@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 
 from lbctl.config.check import CommandCheck
-from lbctl.health.target import Inconclusive, Target, Unhealthy, printable
+from lbctl.health.target import Inconclusive, Target, Unhealthy, is_local, printable
 
 _KEPT_BYTES = 256
 
@@ -58,7 +58,8 @@ def _started(check: CommandCheck, target: Target) -> Iterator[subprocess.Popen[b
             start_new_session=True,
         )
     except OSError as error:
-        raise Inconclusive(f"cannot run {printable(check.command[0])}: {error.strerror}") from None
+        cause = f"cannot run {printable(check.command[0])}: {error.strerror}"
+        raise Inconclusive(cause if is_local(error) else f"{cause}; mend check.command") from None
     try:
         yield process
     finally:

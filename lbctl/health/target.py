@@ -97,7 +97,8 @@ def tls_context(verify: bool, ca_file: str | None, alpn: str) -> ssl.SSLContext:
     try:
         context.load_verify_locations(bundle)
     except OSError as error:
-        raise Inconclusive(f"cannot load certificates from {bundle}: {error.strerror}") from None
+        cause = f"cannot load certificates from {bundle}: {error.strerror}"
+        raise Inconclusive(f"{cause}; mend check.ca_file") from None
     return context
 
 

@@ -224,7 +224,10 @@ def test_grpc(certificate):
         ),
         (["test", "$(false); x", "=", "$(false); x"], "pass: exit status 0"),
         (["yes"], "unhealthy: timed out after 1s"),
-        (["/none"], "inconclusive: cannot run /none: No such file or directory"),
+        (
+            ["/none"],
+            "inconclusive: cannot run /none: No such file or directory; mend check.command",
+        ),
     ],
 )
 def test_command(command, expected):
