@@ -164,5 +164,7 @@ def _quote(value: object) -> str:
     return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in encoded)
 
 
-def _path(service: str, address: str | None = None) -> str:
-    return f"services/{_quote(service)}" + (f"/backends/{_quote(address)}" if address else "")
+def _path(service: str, *address: str) -> str:
+    if not all((service, *address)):  # as from an unset shell variable
+        raise LbctlError("the service's name or the backend's address is empty")
+    return "services/" + "/backends/".join(map(_quote, (service, *address)))

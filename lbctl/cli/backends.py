@@ -7,7 +7,14 @@ import click
 
 from lbctl.cli import overview
 from lbctl.cli.editing import report, service_argument
-from lbctl.cli.options import complete_backend, complete_service, daemon, force_option, json_option
+from lbctl.cli.options import (
+    complete_backend,
+    complete_service,
+    daemon,
+    daemon_to_change,
+    force_option,
+    json_option,
+)
 from lbctl.cli.screen import show, show_json
 from lbctl.errors import LbctlError
 
@@ -34,7 +41,7 @@ def backend() -> None:
 @json_option
 def add(service: str, address: str, as_json: bool, **keys: object) -> None:
     """Add a backend."""
-    report(daemon().add_backend(service, address, **_given(keys)), as_json)
+    report(daemon_to_change().add_backend(service, address, **_given(keys)), as_json)
 
 
 @backend.command("set")
@@ -47,7 +54,7 @@ def set_keys(service: str, address: str, as_json: bool, **keys: object) -> None:
     """Change a backend's weight or role."""
     if not (values := _given(keys)):
         raise click.UsageError("give --weight, --backup or --no-backup")
-    report(daemon().set_backend(service, address, **values), as_json)
+    report(daemon_to_change().set_backend(service, address, **values), as_json)
 
 
 @backend.command()
@@ -60,7 +67,7 @@ def set_keys(service: str, address: str, as_json: bool, **keys: object) -> None:
 @json_option
 def drain(service: str, address: str, wait: bool, timeout: float | None, as_json: bool) -> None:
     """Give a backend no new flows, and let it keep those it has."""
-    report(daemon().set_backend(service, address, drain=True), as_json)
+    report(daemon_to_change().set_backend(service, address, drain=True), as_json)
     if wait or timeout is not None:
         _wait_until_idle(service, address, timeout, to_stderr=as_json)
 
@@ -71,7 +78,7 @@ def drain(service: str, address: str, wait: bool, timeout: float | None, as_json
 @json_option
 def undrain(service: str, address: str, as_json: bool) -> None:
     """Let a drained backend take new flows again."""
-    report(daemon().set_backend(service, address, drain=False), as_json)
+    report(daemon_to_change().set_backend(service, address, drain=False), as_json)
 
 
 @backend.command()
@@ -81,7 +88,7 @@ def undrain(service: str, address: str, as_json: bool) -> None:
 @json_option
 def remove(service: str, address: str, force: bool, as_json: bool) -> None:
     """Remove a backend. Its flows move at once, so drain it first."""
-    report(daemon().remove_backend(service, address, force), as_json)
+    report(daemon_to_change().remove_backend(service, address, force), as_json)
 
 
 @backend.command("list")

@@ -13,6 +13,7 @@ from lbctl.cli.options import (
     ListingCommand,
     complete_service,
     daemon,
+    daemon_to_change,
     dry_run_option,
     force_option,
     json_option,
@@ -50,7 +51,7 @@ def report(outcome: Outcome, as_json: bool) -> None:
 @json_option
 def reload(dry_run: bool, force: bool, as_json: bool) -> None:
     """Reread the configuration file. Returns once the change is live, or refused."""
-    report(daemon().reload(force, dry_run), as_json)
+    report(daemon_to_change().reload(force, dry_run), as_json)
 
 
 @click.command()
@@ -68,7 +69,7 @@ def apply(file: str, dry_run: bool, force: bool, as_json: bool) -> None:
     if len(content) > text.MAX_FILE_BYTES:
         raise LbctlError(f"the input is larger than the limit of {text.MAX_FILE_BYTES >> 20} MiB")
     source = "standard input" if file == "-" else file
-    report(daemon().apply(text.decode(content, source), source, force, dry_run), as_json)
+    report(daemon_to_change().apply(text.decode(content, source), source, force, dry_run), as_json)
 
 
 @click.group()
@@ -108,7 +109,7 @@ def _service_options(command: Command) -> Command:
 @_service_options
 def add(service: str, as_json: bool, **options: Any) -> None:
     """Add a service."""
-    report(daemon().add_service(service, **_values(options)), as_json)
+    report(daemon_to_change().add_service(service, **_values(options)), as_json)
 
 
 @service.command("set", cls=ListingCommand)
@@ -127,7 +128,7 @@ def set_keys(
         raise LbctlError(f"--unset {unknown[0]}: the keys are {', '.join(sorted(options))}")
     if not (values := dict.fromkeys(keys) | _values(options)):
         raise click.UsageError("give at least one key to change")
-    report(daemon().set_service(service, force, **values), as_json)
+    report(daemon_to_change().set_service(service, force, **values), as_json)
 
 
 @service.command()
@@ -136,7 +137,7 @@ def set_keys(
 @json_option
 def remove(service: str, force: bool, as_json: bool) -> None:
     """Remove a service. Its flows end."""
-    report(daemon().remove_service(service, force), as_json)
+    report(daemon_to_change().remove_service(service, force), as_json)
 
 
 @service.command("list")

@@ -1,6 +1,7 @@
 """Options and argument types that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -44,6 +45,13 @@ def config_path() -> str:
 
 def daemon() -> Client:
     return connection.client(given_config())
+
+
+def daemon_to_change() -> Client:
+    """A mistyped `-c` must not send a change to whichever daemon is in the default place."""
+    if (given := given_config()) and not Path(given).exists():
+        raise LbctlError(f"{given}: no such file; name the file that the daemon runs with")
+    return daemon()
 
 
 def _completer(names: Callable[[Client, click.Context], list[str]]) -> Callable[..., list[str]]:

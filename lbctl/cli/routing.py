@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lbctl.cli import overview
-from lbctl.cli.options import daemon, json_option
+from lbctl.cli.options import daemon, daemon_to_change, json_option
 from lbctl.cli.screen import show, show_json
 
 if TYPE_CHECKING:
@@ -31,14 +31,14 @@ def node() -> None:
 @json_option
 def drain(as_json: bool) -> None:
     """Withdraw every VIP, and go on forwarding. This lasts across restarts."""
-    _report(daemon().drain_node(), as_json)
+    _report(daemon_to_change().drain_node(), as_json)
 
 
 @node.command()
 @json_option
 def resume(as_json: bool) -> None:
     """End a drain."""
-    _report(daemon().resume_node(), as_json)
+    _report(daemon_to_change().resume_node(), as_json)
 
 
 def _report(status: BgpStatus, as_json: bool) -> None:

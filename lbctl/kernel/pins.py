@@ -26,6 +26,8 @@ def require_privileges() -> None:
 
 
 def directory(pin_dir: str, role: str, interface: str) -> Path:
+    if "/" in interface or not interface.strip("."):
+        raise LbctlError(f"{interface!r} is not the name of an interface")
     # The BPF file system allows no dots in names.
     return Path(pin_dir, role, interface.replace("%", "%25").replace(".", "%2e"))
 

@@ -41,6 +41,8 @@ def test_a_service_from_nothing_to_nothing(site):
     assert "--force" in refused(balancer, "service", "remove", "web")
     assert "0 to 65535" in refused(balancer, "backend", "add", "web", one.ipv4, "--weight", "70000")
     assert "write an IP address" in refused(balancer, "backend", "add", "web", "x/../y\n")
+    assert "is empty" in refused(balancer, "backend", "remove", "web", "", "--force")
+    assert "no such file" in refused(balancer, "-c", "/typo", "backend", "drain", "web", two.ipv4)
     assert "did you mean web" in refused(balancer, "backend", "list", "wbe")
     assert balancer.config.read_text() == before
     balancer.lbctl("service", "remove", "web", "--force")

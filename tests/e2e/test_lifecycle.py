@@ -47,6 +47,7 @@ def test_detach_restores_the_host(site):
     assert "stop it first" in refused(balancer, "detach")
     assert balancer.stop_daemon() == 0
     assert "no daemon is running" in refused(balancer, "status")
+    assert "not the name of" in refused(balancer, "detach", "--interface", "/run/lbctl")
     assert balancer.report("detach")["detached"]
     assert host_state(balancer) == before
     assert not any((balancer.directory / "state").iterdir())
