@@ -191,5 +191,5 @@ def test_a_failure_to_start_is_reported_and_retried(site, bird, node):
 def test_few_capabilities_stray_variables_and_an_odd_directory(site, bird):
     host = site.add_balancer()
     host.environment |= {"exabgp_api_ack": "false", "exabgp.bgp.passive": "true"}
-    few = ("setpriv", "--no-new-privs", "--bounding-set=-all,+bpf,+net_admin,+perfmon,+net_raw")
+    few = ("setpriv", "--no-new-privs", "--bounding-set=-all,+bpf,+net_admin,+perfmon")
     start(site, Node(host, few, '/run/it\'s a "*" $dir'))

@@ -13,6 +13,7 @@ import pytest
 
 from lbctl import LbctlError, native
 from lbctl.lab.host import LBCTL, wait_for
+from lbctl.lab.routers import Bird
 from lbctl.lab.site import VIP4, VIP6
 from tests.conftest import SMALL_TABLES, service
 from tests.e2e.helpers import (
@@ -28,6 +29,7 @@ from tests.e2e.helpers import (
     wait_for_health,
     wait_for_serving,
 )
+from tests.e2e.test_announcing import BGP, routed
 
 PINS = "/sys/fs/bpf/lbctl"
 
@@ -227,14 +229,15 @@ def test_twenty_restarts_lose_and_misroute_nothing(site):
 def test_if_a_new_program_does_not_load_the_old_one_goes_on(site):
     balancer = start(site, [site.add_backend().ipv4])
     balancer.stop_daemon()
-    balancer.run("mount", "--bind", "/etc/hostname", native.compiled("balancer.bpf.o"))
+    balancer.run("mount", "--bind", "/etc/passwd", native.compiled("balancer.bpf.o"))
     assert "cannot load balancer.bpf.o" in refused(balancer, "run")
     assert reached(site) == {"be1"}
 
 
 def test_the_units_are_sound_and_their_capabilities_suffice(site):
     backend, balancer = site.add_backend(agent=False), site.add_balancer()
-    balancer.configure('api_group = "adm"\n' + services([backend.ipv4], CHECK))
+    balancer.configure('api_group = "adm"\n' + services([backend.ipv4], CHECK) + BGP % "10s")
+    Bird(site.router)
     attach = ("--interface", "eth0", "--vip", *VIPS, "--from", "192.0.2.0/24")
     balancer.lbctl("install", "balancer", "--directory", site.directory)
     backend.lbctl("install", "agent", "--directory", site.directory, *attach)
@@ -258,7 +261,6 @@ def test_the_units_are_sound_and_their_capabilities_suffice(site):
         balancer.daemon = balancer.start("daemon.log", *command("lbctl.service"))
         assert set(iter(lambda: manager.recv(99), b"READY=1")) <= {b"WATCHDOG=1"}
         assert manager.recv(99) == b"WATCHDOG=1"
-    site.route_vips(balancer)
-    wait_for_serving(balancer, 1)
+    routed(site, balancer)
     balancer.lbctl("backend", "set", "web", backend.ipv4, "--weight", "5")
     assert reached(site, VIP4) == reached(site, VIP6) == {"be1"}
