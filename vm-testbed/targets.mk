@@ -6,9 +6,10 @@ VM_PYTEST := pytest -p no:cacheprovider --timeout 1200 --ignore tests/packets/te
 
 .PHONY: test-vm test-vm-quick vm-packages vm-bytecode vagrant-validate
 
-test-vm: vm-packages vm-bytecode
-	vm-testbed/run 6.1 $(VM_PYTEST) tests/vm tests/packets
-	vm-testbed/run 6.12 $(VM_PYTEST) tests/vm tests/packets
+test-vm: test-linux-6.1 test-linux-6.12
+
+test-linux-%: vm-packages vm-bytecode
+	vm-testbed/run $* $(VM_PYTEST) tests/vm tests/packets
 
 test-vm-quick: vm-packages vm-bytecode vagrant-validate
 	VM_SECONDS=600 vm-testbed/run 6.1 $(VM_PYTEST) tests/vm/test_load.py tests/vm/test_tunnels.py

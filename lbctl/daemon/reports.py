@@ -162,4 +162,9 @@ def generic_mode_warning(balancer: Balancer) -> str | None:
         return None
     refusal = balancer.datapath.native_refusal
     cause = f"native mode failed: {refusal}" if refusal else "it was attached that way"
-    return f"XDP runs in GENERIC mode, which is several times slower; {cause}"
+    warning = f"XDP runs in GENERIC mode, which is several times slower; {cause}"
+    index = balancer.interface.index if balancer.interface else 0
+    if ports := [link.name for link in balancer.network.links.values() if link.master == index]:
+        cure = "; ".join(f"ethtool -K {port} gro off" for port in ports[:4])
+        warning += f". GRO on its ports merges packets that are then too big to forward: {cure}"
+    return warning

@@ -1,5 +1,6 @@
 """Real TCP and UDP through the router, the balancer and the agent."""
 
+import re
 import signal
 import socket
 
@@ -155,6 +156,7 @@ def test_the_balancers_own_traffic_is_untouched(site):
 @pytest.mark.parametrize("mode", ["auto", "generic"])
 def test_generic_mode_is_used_where_it_must_be_and_said_loudly(site, mode):
     backend, balancer = site.add_backend(), site.add_balancer()
+    balancer.run("ethtool", "-K", "eth0", "gro", "on")
     if mode == "auto":  # a bridge has no native XDP
         balancer.ip("link set eth0 down", "address flush eth0", "link set eth0 name port")
         balancer.ip(
@@ -164,6 +166,8 @@ def test_generic_mode_is_used_where_it_must_be_and_said_loudly(site, mode):
     balancer.configure(f'xdp_mode = "{mode}"\n' + services([backend.ipv4]))
     balancer.start_daemon()
     site.route_vips(balancer)
+    if mode == "auto":
+        balancer.sh(re.search(r"too big to forward: (.*)", balancer.lbctl("status").stdout)[1])
     wait_for(lambda: site.client.fetch(VIP4, timeout=0.5), "an answer")
     assert site.client.connect(VIP4).request(bytes(1 << 20)).uploaded == 1 << 20
     for shown in (balancer.log(), balancer.lbctl("status").stdout):

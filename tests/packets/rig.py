@@ -20,7 +20,10 @@ def hop(version, **changes):
 
 
 class Rig:
-    def __init__(self, directory, text, **options):
+    """Its clock all but stands still, so that a slow machine sees the same as a fast one."""
+
+    def __init__(self, directory, text, real_time=False, **options):
+        self._clock_scale = None if real_time else 1
         self.datapath = DataPath(directory, schema.parse(NODE + text, "test"))
         self.configure(text, **options)
 
@@ -33,10 +36,9 @@ class Rig:
             name: decide(service, standings, {}, config.node.hash_seed, time.time()).plan
             for name, service in config.services.items()
         }
-        settings = self.datapath.maps.state.settings
-        clock_scale = settings.clock_scale
         self.datapath.configure(config, self.plans, self.hops, None)
-        settings.clock_scale = clock_scale or settings.clock_scale  # skipped time stays skipped
+        if self._clock_scale:
+            self.datapath.maps.state.settings.clock_scale = self._clock_scale
 
     def run(self, frame):
         return self.datapath.programs.balancer.run(bytes(frame))
@@ -64,4 +66,4 @@ class Rig:
         settings, clock = self.datapath.maps.state.settings, self.datapath.programs.clock
         start = clock()
         while (clock() - start) % 4096 < seconds // 2:
-            settings.clock_scale += 1
+            settings.clock_scale = self._clock_scale = self._clock_scale + 1

@@ -2,11 +2,13 @@
 
 import random
 import struct
+import time
 
 import pytest
 
 from lbctl.addresses import Flow
 from lbctl.decide.health import Standing
+from lbctl.lab.host import wait_for
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import ACK, FIN, RST, SYN, VIP, numbered
 
@@ -97,6 +99,14 @@ def test_idle_flows_expire_and_busy_ones_do_not(new_rig, protocol, packets, time
     assert [rig.backend(numbered(n, protocol=protocol)) for n in (0, 1)] == [OLD, NEW]
 
 
+def test_the_clock_runs_with_no_daemon(new_rig):
+    rig = new_rig(both([OLD], flows=SMALL_TABLES + 'udp_timeout = "2s"\n'), real_time=True)
+    began = time.monotonic()
+    open_flows(rig, 1, protocol=UDP)
+    wait_for(lambda: rig.datapath.census().entries[4] == 0, "the flow to expire", seconds=10)
+    assert time.monotonic() - began >= 2
+
+
 def test_expiry_needs_no_sweep(new_rig):
     rig = new_rig(both([OLD]))
     open_flows(rig, 1, protocol=UDP)
@@ -133,7 +143,6 @@ def test_a_flood_evicts_no_established_flow_and_new_ones_still_open(new_rig, flo
 def test_in_a_flood_syns_skip_the_table_unless_it_has_just_changed(new_rig):
     flows = "[flows]\ncapacity = 128\n"
     rig = new_rig(both([OLD], flows=flows))
-    rig.datapath.maps.state.settings.clock_scale = 1  # one tick lasts the whole test
     open_flows(rig, 1)
     for number in range(1, 1_000_000):
         rig.run(numbered(number, SYN))

@@ -251,17 +251,12 @@ def test_an_error_follows_the_flow_that_it_quotes(new_rig):
 
 
 def test_too_big_answers_are_rate_limited(new_rig):
-    rig = new_rig("icmp_rate = 8\n" + SERVICES)
-    frame, before = (
-        arriving(sized(ip(4) / tcp(), 1500)),
-        rig.datapath.maps.state.settings.clock_scale,
-    )
-    rig.datapath.maps.state.settings.clock_scale = 0  # time stands still
+    rig, frame = new_rig("icmp_rate = 8\n" + SERVICES), arriving(sized(ip(4) / tcp(), 1500))
     actions = [rig.run(frame)[0] for _ in range(50)]
     sent = rig.events()["too_big_sent"]
     assert 1 <= sent == actions.count(TX) <= rig.datapath.maps.counters.shape.entries
     assert rig.events()["too_big_rate_limited"] == 50 - sent
-    rig.datapath.maps.state.settings.clock_scale = before
+    rig.skip_time(2)
     assert rig.run(frame)[0] == TX
 
 

@@ -25,9 +25,7 @@ SEEDS = [
 @pytest.fixture(scope="module")
 def site(new_rig):
     tables = (service(p, [BACKEND[4]], extra=f'protocol = "{p}"') for p in ("tcp", "udp"))
-    rig = new_rig("icmp_rate = 1000000\n" + SMALL_TABLES + "".join(tables))
-    rig.datapath.maps.state.settings.clock_scale = 0  # no datagram's first fragment is forgotten
-    return rig
+    return new_rig("icmp_rate = 1000000\n" + SMALL_TABLES + "".join(tables))
 
 
 @settings(max_examples=max(1500, settings.default.max_examples))
