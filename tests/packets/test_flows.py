@@ -57,7 +57,7 @@ CHANGES = {  # the new configuration and health, and where TCP and UDP flows the
 @pytest.mark.parametrize("change", CHANGES)
 def test_flows_whose_backend_is(new_rig, change):
     text, standings, *expected = CHANGES[change]
-    rig = new_rig(both([OLD]))
+    rig = new_rig(both([OLD]), real_time=True)  # a resize reads the clock that it has just set
     kinds = [{"version": v, "protocol": p} for v in (4, 6) for p in (TCP, UDP)]
     for kind in kinds:
         open_flows(rig, 50, **kind)
