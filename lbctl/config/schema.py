@@ -1,7 +1,7 @@
 """The whole configuration, and the rules that span its tables."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,18 +9,17 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lbctl.addresses import Address, format_endpoint
+from lbctl.addresses import Address
 from lbctl.config import text
 from lbctl.config.bgp import Bgp
+from lbctl.config.conflicts import conflicts
 from lbctl.config.node import Flows, Metrics, Node
 from lbctl.config.problems import ConfigError, KeyPath, describe, problem, unknown_key
-from lbctl.config.service import MAX_FRONTENDS, Service
+from lbctl.config.service import Service
 from lbctl.config.values import Section
-from lbctl.decide.plan import Frontend
 
 VERSION = 1
 MAX_SERVICES = 4096
-MAX_MEMBERS = 131_000
 SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
 SERVICE_NAME_REMEDY = 'name it with up to 63 letters, digits, "_", "." and "-"'
 TOP_KEYS = ("version", "node", "flows", "metrics", "service", "bgp")
@@ -42,7 +41,7 @@ class Config:
 
     @cached_property
     def vips(self) -> frozenset[Address]:
-        return frozenset(vip for service in self.services.values() for vip in service.vip)
+        return frozenset(vip for service in self.services.values() for vip in service.sample_vips)
 
 
 def load(path: str | Path) -> Config:
@@ -62,7 +61,7 @@ def validate(data: Mapping[str, Any], source: str) -> Config:
     metrics = _section(Metrics, data.get("metrics", {}), ["metrics"], problems)
     bgp = _section(Bgp, data["bgp"], ["bgp"], problems) if "bgp" in data else None
     services = _services(data.get("service", {}), problems)
-    problems.extend(_conflicts(services))
+    problems.extend(conflicts(services))
     if problems or not (node and flows and metrics):
         raise ConfigError(source, problems)
     return Config(node, flows, metrics, services, bgp)
@@ -77,7 +76,7 @@ def require_version(data: Mapping[str, Any], source: str) -> None:
 def with_services(config: Config, tables: object, source: str) -> Config:
     problems: list[str] = []
     services = _services(tables, problems)
-    if problems := [*problems, *_conflicts(services)]:
+    if problems := [*problems, *conflicts(services)]:
         raise ConfigError(source, problems)
     return replace(config, services=services)
 
@@ -106,26 +105,3 @@ def _services(tables: object, problems: list[str]) -> dict[str, Service]:
         if service := _section(Service, table, ["service", name], problems):
             services[name] = service
     return services
-
-
-def _conflicts(services: Mapping[str, Service]) -> Iterator[str]:
-    if (members := sum(len(service.backends) for service in services.values())) > MAX_MEMBERS:
-        yield f"service: {members} backends are listed in all, and the limit is {MAX_MEMBERS}"
-    pairs = sum(len(service.vip) * len(service.port) for service in services.values())
-    if pairs > MAX_FRONTENDS:
-        yield f"service: there are {pairs} pairs of VIP and port, and the limit is {MAX_FRONTENDS}"
-        return
-    vips = {vip for service in services.values() for vip in service.vip}
-    owners: dict[Frontend, str] = {}
-    for name, service in services.items():
-        for frontend in service.frontends:
-            if (owner := owners.setdefault(frontend, name)) != name:
-                endpoint = format_endpoint(frontend.vip, frontend.port)
-                remedy = (
-                    f"{frontend.protocol} {endpoint} belongs to service {owner} too; "
-                    "give it to one of them"
-                )
-                yield problem(["service", name, "vip"], str(frontend.vip), remedy)
-        for address in service.addresses & vips:
-            remedy = "this is a VIP; give the backend's own address"
-            yield problem(["service", name, "backends"], str(address), remedy)

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainValidator, model_vali
 
 from lbctl.addresses import Address, Protocol, parse_host_address
 from lbctl.config.check import Check, parse_check
+from lbctl.config.discovery import Discoverable
 from lbctl.config.values import (
     Flag,
     HostAddress,
@@ -68,7 +69,7 @@ def _some_distinct(items: tuple[T, ...]) -> tuple[T, ...]:
     return items
 
 
-class Service(Section):
+class Service(Discoverable):
     vip: Annotated[OneOrMany[HostAddress], AfterValidator(_some_distinct)]
     port: Annotated[OneOrMany[Port], AfterValidator(_some_distinct)]
     protocol: Annotated[Protocol, choice("tcp", "udp")] = "tcp"
@@ -99,6 +100,15 @@ class Service(Section):
     @cached_property
     def frontends(self) -> tuple[Frontend, ...]:
         return tuple(Frontend(vip, self.protocol, port) for vip in self.vip for port in self.port)
+
+    @property
+    def sample_vips(self) -> tuple[Address, ...]:
+        """One address for each entry of `vip`, for probes to go to."""
+        return self.vip
+
+    @property
+    def check_port(self) -> int:
+        return (self.check and self.check.port) or self.port[0]
 
     @cached_property
     def addresses(self) -> frozenset[Address]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from lbctl.addresses import Address
@@ -38,6 +38,8 @@ class Balancer:
 
     def __init__(self, config: Config, datapath: DataPath, network: Network) -> None:
         self.config, self.datapath, self.network = config, datapath, network
+        self.declared = config  # as written, where `config` is as it runs
+        self.node_obstacles: dict[str, str] = {}  # why others want the VIPs withdrawn, by who
         self.store = Store(config.node.state_dir, config.node.interface)
         self.announcer = Announcer(Path(config.node.run_dir), self.store)
         self.path_mtus = PathMtus()
@@ -114,7 +116,7 @@ class Balancer:
                 await self._reroute()
                 await self.writer.run(self.datapath.configure, config, plans, self.hops, interface)
                 gone = self.memberships.keys() - config.services.keys()
-                self.config = config
+                self.config = self.declared = config
                 self.monitor.configure(config.services, standings)
                 self._commit(decided, gone)
                 for name, seen in standings.items():  # a verdict may have come meanwhile
@@ -137,7 +139,8 @@ class Balancer:
             await self.announcer.follow(self.config, self.network.links)
 
     def announce(self) -> None:
-        self.announcer.update(self.config, self.obstacle, self._readiness)
+        obstacle = self.obstacle or next(iter(self.node_obstacles.values()), None)
+        self.announcer.update(self.config, obstacle, self._readiness)
 
     def look_at_interface(self) -> None:
         before, name = self.obstacle, self.config.node.interface
@@ -151,6 +154,9 @@ class Balancer:
             news = self.obstacle or f"forwarding on {name}, in {self.mode} mode"
             log.log(level, "%s", news, extra={"kind": "node"})
             self.touch()
+
+    def warnings(self) -> Iterator[str | None]:
+        yield from (self.obstacle, *self.node_obstacles.values(), self.write_failure)
 
     def memory_of(self, name: str) -> Memory | None:
         service = self.config.services.get(name)

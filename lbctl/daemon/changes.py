@@ -86,12 +86,12 @@ class Changes:
         content = text.read_bytes(self.path)
         config = schema.parse(text.decode(content, self.path), str(self.path))
         # Services that have not changed keep their identity, which makes comparing them free.
-        old = self._balancer.config.services
+        old = self._balancer.declared.services
         services = {n: old[n] if old.get(n) == new else new for n, new in config.services.items()}
         return content, replace(config, services=services)
 
     def _draft(self, operation: Callable[[Editor], None]) -> tuple[bytes, Config]:
-        editor = Editor(text.decode(self._content, self.path), self._balancer.config)
+        editor = Editor(text.decode(self._content, self.path), self._balancer.declared)
         operation(editor)
         edited, config = editor.draft.finish(str(self.path))
         if len(content := text.encode_like(edited, self._content)) > text.MAX_FILE_BYTES:
@@ -133,7 +133,7 @@ class Changes:
         self._content = content
 
     def _permit(self, config: Config, terms: Terms, edited: bool) -> None:
-        old = self._balancer.config
+        old = self._balancer.declared
         for key in _FIXED_KEYS:
             if getattr(old.node, key) != getattr(config.node, key):
                 raise LbctlError(
@@ -151,7 +151,7 @@ class Changes:
     async def _describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
         """Working out the shares builds every table twice more, so only a dry run does."""
         balancer = self._balancer
-        old, current = balancer.config, dict(balancer.memberships)
+        old, current = balancer.declared, dict(balancer.memberships)
         decided = balancer.preview(config)[1] if with_shares else {}
         reseeded = old.node.hash_seed != config.node.hash_seed
 

@@ -3,7 +3,7 @@
 from lbctl.addresses import Flow, format_endpoint
 from lbctl.api.types import Explanation
 from lbctl.daemon.balancer import Balancer
-from lbctl.daemon.reports import next_hop
+from lbctl.daemon.snapshot import next_hop
 from lbctl.decide import maglev
 from lbctl.decide.plan import Frontend
 

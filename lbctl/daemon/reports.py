@@ -8,103 +8,8 @@ from lbctl import __version__
 from lbctl.api import types
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes
+from lbctl.daemon.snapshot import Snapshot
 from lbctl.daemon.upkeep import Upkeep
-from lbctl.datapath.balancer import Census
-from lbctl.datapath.hop import Hop
-
-
-def next_hop(hop: Hop) -> types.NextHop:
-    return types.NextHop(
-        device=hop.device or None,
-        via=str(hop.neighbour) if hop.neighbour else None,
-        mac=hop.mac.hex(":") if hop.mac else None,
-        source=str(hop.source) if hop.source else None,
-        mtu=hop.mtu or None,
-        problem=hop.trouble,
-    )
-
-
-class Snapshot:
-    """The counters and decisions at one moment. Take it under the balancer's lock; then any
-    thread may read it."""
-
-    def __init__(self, balancer: Balancer, census: Census) -> None:
-        writer = balancer.datapath.writer
-        self.config, self.census, self._hops = balancer.config, census, balancer.hops
-        self._memberships = dict(balancer.memberships)
-        self._watches = dict(balancer.monitor.by_service)
-        self._service_ids = {name: writer.members.service_ids[name] for name in self._memberships}
-        self._member_ids = {n: writer.members.ids[n].copy() for n in self._service_ids.values()}
-        records = balancer.datapath.maps.state.services
-        self._retired = {
-            n: (records[n].retired.packets, records[n].retired.bytes) for n in self._member_ids
-        }
-        self._traffic = writer.counters.members(writer.members.high_water)
-        self._service_counters = writer.counters.services()
-        self.verdicts, self.events = writer.counters.verdicts(), writer.counters.events()
-        self.flow_tables = [
-            types.FlowTableStatus(
-                family=version, capacity=table.capacity, entries=census.entries[version]
-            )
-            for version, table in balancer.datapath.programs.flows.items()
-        ]
-        self._hop_reports: dict[int, types.NextHop] = {}
-
-    @property
-    def drops(self) -> dict[str, int]:
-        counts = self.verdicts.items()
-        return {name.removeprefix("drop_"): n for name, n in counts if name.startswith("drop_")}
-
-    def services(self, brief: bool = False) -> Iterator[types.ServiceStatus]:
-        return (self.service(name, brief) for name in self.config.services)
-
-    def service(self, name: str, brief: bool = False) -> types.ServiceStatus:
-        service, membership = self.config.services[name], self._memberships[name]
-        number = self._service_ids[name]
-        members, (packets, size) = self._member_ids[number].values(), self._retired[number]
-        return types.ServiceStatus(
-            name=name,
-            protocol=service.protocol,
-            vips=list(map(str, service.vip)),
-            ports=list(service.port),
-            condition=membership.condition,
-            reason=membership.reason,
-            serving=sum(role in ("serving", "warming") for role in membership.roles),
-            configured=len(service.backends),
-            packets=packets + sum(self._traffic[2 * member] for member in members),
-            bytes=size + sum(self._traffic[2 * member + 1] for member in members),
-            new_flows=self._service_counters[2 * number],
-            drops=self._service_counters[2 * number + 1],
-            backends=list(self._backends(name, brief)),
-        )
-
-    def _backends(self, name: str, brief: bool) -> Iterator[types.BackendStatus]:
-        members, watches = self._member_ids[self._service_ids[name]], self._watches.get(name)
-        roles = self._memberships[name].roles
-        for backend, role in zip(self.config.services[name].backends, roles, strict=True):
-            watch, hop = watches and watches[backend.address], self._hops[backend.address]
-            health = watch.standing.health if watch else "up"
-            obstacle = watch.obstacle if watch else None
-            if brief and role == "serving" and health == "up" and not (hop.trouble or obstacle):
-                continue
-            reason = watch.standing.reason if watch else "no check"
-            member = members[backend.address]
-            yield types.BackendStatus(
-                service=name,
-                address=str(backend.address),
-                weight=backend.weight,
-                drain=backend.drain,
-                backup=backend.backup,
-                role=role,
-                health=health,
-                reason=f"{reason}; cannot check: {obstacle}" if obstacle else reason,
-                since=watch.standing.since if watch else None,
-                packets=self._traffic[2 * member],
-                bytes=self._traffic[2 * member + 1],
-                flows=self.census.open_flows[member],
-                next_hop=self._hop_reports.get(id(hop))
-                or self._hop_reports.setdefault(id(hop), next_hop(hop)),
-            )
 
 
 class Reports:
@@ -148,7 +53,7 @@ class Reports:
 
     def _warnings(self) -> Iterator[str | None]:
         balancer, changes = self._balancer, self._changes
-        yield from (balancer.obstacle, balancer.write_failure, self._upkeep.save_failure)
+        yield from (*balancer.warnings(), self._upkeep.save_failure)
         yield from (generic_mode_warning(balancer), balancer.announcer.trouble)
         yield self.listener_trouble
         if balancer.announcer.drained:

@@ -131,9 +131,9 @@ def _log_change(watch: Watch) -> None:
 def _subjects(service: Service) -> list[Subject]:
     if not (check := service.check):
         return []
-    vips = service.vip if check.via == "tunnel" else service.vip[:1]
+    vips = service.sample_vips if check.via == "tunnel" else service.sample_vips[:1]
     protocol = service.protocol if isinstance(check, DnsCheck) else "tcp"
-    port, shows_vip = check.port or service.port[0], _shows_vip(check)
+    port, shows_vip = service.check_port, _shows_vip(check)
     return [
         Subject(check, backend.address, vips if shows_vip else (backend.address,), port, protocol)
         for backend in service.backends

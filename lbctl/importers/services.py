@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from lbctl.addresses import Address, format_endpoint
-from lbctl.config.schema import MAX_MEMBERS, MAX_SERVICES
+from lbctl.config.conflicts import MAX_MEMBERS
+from lbctl.config.schema import MAX_SERVICES
 from lbctl.config.service import MAX_FRONTENDS
 from lbctl.importers import reasons
 from lbctl.importers.backends import backend_tables, is_host
