@@ -16,8 +16,10 @@ from lbctl.datapath.hop import HEADER_BYTES
 from lbctl.errors import LbctlError
 from lbctl.kernel import bpf, hooks, netlink, pins
 from lbctl.kernel.bpf import BpfObject, Handle, Map, MapType, Shape
-from lbctl.kernel.hooks import Direction, XdpHook
+from lbctl.kernel.chain import Stage
+from lbctl.kernel.hooks import XdpHook
 from lbctl.kernel.netlink import Link
+from lbctl.kernel.tc import Direction, TcHooks
 
 MAX_VIPS = 4096
 MAX_SOURCES = 4096
@@ -127,7 +129,7 @@ def _install(
     others: list[Record],
 ) -> None:
     """Each change to the host is recorded before it is made, so that detach can undo it."""
-    hook = XdpHook(interface, directory / "link")
+    hook, tc = XdpHook(interface, directory), TcHooks(interface, directory)
     hook.require_free()
     if (counters := Map.pinned(directory / "counters")) is None:
         (counters := new_counters()).pin(directory / "counters")
@@ -144,10 +146,10 @@ def _install(
 
     host.quieten_arp(arp)
     host.add_vips(ours)
-    refusal = hook.attach(programs.program("lbctl_agent"), mode)
-    made = hooks.attach_tc(interface, Direction.EGRESS, programs.program("lbctl_agent_mss"))
+    refusal = hook.attach([Stage(programs.program("lbctl_agent"))], mode)
+    tc.attach(Direction.EGRESS, programs.program("lbctl_agent_mss"))
     host.remove_vips(_unshared(leaving, others))
-    wanted.added_vips, wanted.made_qdisc = ours, made or wanted.made_qdisc
+    wanted.added_vips = ours
     wanted.native_refusal = refusal or wanted.native_refusal
     wanted.save(directory)
 
@@ -171,11 +173,9 @@ def _undo(
 
 
 def _remove(directory: Path, attached: Record, others: list[Record]) -> None:
-    hooks.detach_xdp(directory / "link")
+    hooks.detach_xdp(directory)
     if interface := netlink.named(netlink.current_links(), attached.interface):
-        hooks.detach_tc(interface, Direction.EGRESS)
-        if attached.made_qdisc:
-            netlink.remove_idle_clsact(interface)
+        TcHooks(interface, directory).detach(attached.made_qdisc)
     host.remove_vips(_unshared(attached.added_vips, others))
     host.restore(attached.former_sysctls)
     pins.remove(directory)
@@ -186,7 +186,7 @@ def _describe(directory: Path, attached: Record, links: dict[int, Link]) -> Agen
     counters = Map.pinned(directory / "counters")
     return AgentStatus(
         interface=attached.interface,
-        mode=XdpHook(interface, directory / "link").mode() if interface else None,
+        mode=XdpHook(interface, directory).mode() if interface else None,
         native_refusal=attached.native_refusal,
         vips=attached.vips,
         sources=attached.sources,

@@ -18,7 +18,7 @@ class Record:
     mtu: int = 0  # the most that a client's packet may be
     added_vips: list[str] = field(default_factory=list)  # those that were not on the host before
     former_sysctls: dict[str, str] = field(default_factory=dict)
-    made_qdisc: bool = False
+    made_qdisc: bool = False  # set by earlier releases; TcHooks now keeps its own mark
     native_refusal: str | None = None
 
     def save(self, directory: Path) -> None:

@@ -1,21 +1,22 @@
 """Loads the balancer's programs over its maps, and puts them on the interface."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lbctl import native
 from lbctl.datapath.flows import FlowTable
 from lbctl.datapath.maps import Maps
 from lbctl.errors import LbctlError
-from lbctl.kernel import hooks, netlink, pins
+from lbctl.kernel import hooks, pins
 from lbctl.kernel.bpf import BpfObject, Handle
-from lbctl.kernel.hooks import Direction, XdpHook
+from lbctl.kernel.chain import Stage
+from lbctl.kernel.hooks import XdpHook
 from lbctl.kernel.netlink import Link
+from lbctl.kernel.tc import Direction, TcHooks
 
 ROLE = "balancer"
 _ANY_FRAME = bytes(64)
-_MADE_QDISC = "made_qdisc"  # a directory, as a mark that lasts as long as the pins
 
 
 class Programs:
@@ -40,34 +41,34 @@ class Programs:
     def clock(self) -> int:
         return self._clock.run(_ANY_FRAME)[0]
 
-    def attach(self, interface: Link, mode: str) -> str | None:
-        """Returns why native mode failed, if it did."""
+    def attach(self, interface: Link, mode: str, ahead: Sequence[Stage] = ()) -> str | None:
+        """`ahead` runs before the balancer. Returns why native mode failed, if it did."""
         xdp = hook(interface, self._directory)
         xdp.require_free()
         try:
             self._attach_filters(interface)
-            return xdp.attach(self.balancer, mode)
+            return xdp.attach([*ahead, Stage(self.balancer)], mode)
         except (LbctlError, OSError):
             if not xdp.mode():
-                _remove_filters(self._directory, interface)
+                hooks.detach_xdp(self._directory)
+                TcHooks(interface, self._directory).detach()
             raise
 
     def restore_filters(self, interface: Link) -> bool:
         """Returns whether they were gone. Unlike the link, they go when anybody resets the
         qdiscs, and probes would then reach whichever backend the router's choice led to."""
-        if all(hooks.has_tc(interface, direction) for direction in self._filters):
+        if all(map(TcHooks(interface, self._directory).has, self._filters)):
             return False
         self._attach_filters(interface)
         return True
 
     def _attach_filters(self, interface: Link) -> None:
         for direction, program in self._filters.items():
-            if hooks.attach_tc(interface, direction, program):
-                (self._directory / _MADE_QDISC).mkdir(exist_ok=True)
+            TcHooks(interface, self._directory).attach(direction, program)
 
 
 def hook(interface: Link, directory: Path) -> XdpHook:
-    return XdpHook(interface, directory / "link")
+    return XdpHook(interface, directory)
 
 
 def lock(directory: Path, interface: str, remedy: str) -> Handle:
@@ -76,14 +77,7 @@ def lock(directory: Path, interface: str, remedy: str) -> Handle:
 
 def remove(directory: Path, interface: Link | None) -> None:
     """Takes the programs off the interface, if it still exists, and deletes the maps."""
-    hooks.detach_xdp(directory / "link")
+    hooks.detach_xdp(directory)
     if interface:
-        _remove_filters(directory, interface)
+        TcHooks(interface, directory).detach()
     pins.remove(directory)
-
-
-def _remove_filters(directory: Path, interface: Link) -> None:
-    for direction in Direction:
-        hooks.detach_tc(interface, direction)
-    if (directory / _MADE_QDISC).exists():
-        netlink.remove_idle_clsact(interface)

@@ -23,6 +23,7 @@ MMAPABLE = 1 << 10
 class MapType(IntEnum):
     HASH = 1
     ARRAY = 2
+    PROG_ARRAY = 3
     LRU_HASH = 9
     LPM_TRIE = 11
     ARRAY_OF_MAPS = 12

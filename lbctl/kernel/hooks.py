@@ -1,77 +1,114 @@
-"""Attaches programs to an interface: XDP through a pinned link, and TC filters."""
+"""An interface's XDP hook, which the balancer and the agent can share.
+
+There is one link, and each role that is on it has a pin of it. Pins alone hold the link, so it
+outlives every process.
+"""
 
 import contextlib
 import ctypes as c
-import errno
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
 from lbctl.errors import LbctlError
-from lbctl.kernel import libbpf
+from lbctl.kernel import chain, libbpf, pins
 from lbctl.kernel.bpf import Handle, Program
-from lbctl.kernel.libbpf import call
+from lbctl.kernel.chain import Stage
+from lbctl.kernel.libbpf import ATTACH_XDP, call
 from lbctl.kernel.netlink import Link
 
 Mode = Literal["native", "generic"]
 
-_ATTACH_XDP = 37
+_LINK = "link"
 _ONLY_IF_FREE = 1
 _MODE_FLAGS: dict[Mode, int] = {"generic": 1 << 1, "native": 1 << 2}
-_TC_REPLACE = 1
-_TC_HANDLE = 0x1BC7
-_TC_PRIORITY = 76
-
-
-class Direction(IntEnum):
-    INGRESS = 1
-    EGRESS = 2
+_UPGRADES = {"balancer": "restart its daemon", "agent": "run lbctl agent attach again"}
 
 
 @dataclass(frozen=True)
 class XdpHook:
-    """An interface's XDP hook. The pin alone holds the link, so it outlives every process."""
+    """The hook as used by the role that keeps its pins in `directory`."""
 
     interface: Link
-    pin: Path
+    directory: Path
 
     def mode(self) -> Mode | None:
-        """How the pinned link's program is attached here, if it is."""
-        if link := Handle.pinned(self.pin):
-            _, _, program, _, ifindex = link.info("5I")
-            if ifindex == self.interface.index:
-                return self._occupants().get(program)
+        """How this role is attached here, if it is."""
+        link = Handle.pinned(self.directory / _LINK)
+        while link and (facts := link.info("5I"))[4] == self.interface.index:
+            occupants = self._occupants()
+            if link.info("5I") == facts:  # or else the other role has just changed the program
+                return occupants.get(facts[2])
         return None
 
     def require_free(self) -> None:
-        """Raises unless the hook is empty or ours."""
+        """Raises unless the hook is empty, ours, or the other role's to share."""
+        with pins.lock_hooks(self.directory):
+            self._find_link()
+
+    def attach(self, stages: Sequence[Stage], wanted: str) -> str | None:
+        """Swaps this role's programs in, or attaches them. Returns why native mode failed, if it
+        did."""
+        with pins.lock_hooks(self.directory):
+            link, refusal = self._find_link(), None
+            current = self.mode() or self._partner.mode()
+            if current and wanted not in ("auto", current):
+                raise LbctlError(
+                    f"{self.interface.name} is attached in {current} mode, and changing to "
+                    f"{wanted} interrupts traffic; detach it first"
+                )
+            chain.pin_stages(self.directory, stages)
+            if link:
+                self._update(link, stages)
+            else:
+                refusal = self._start(chain.assemble(stages, [self.directory]), wanted)
+            if link := _live_link(self.directory):
+                chain.unpin_unused(link, self.directory)
+            return refusal
+
+    @property
+    def _partner(self) -> "XdpHook":
+        return XdpHook(self.interface, pins.partner(self.directory))
+
+    def _find_link(self) -> Handle | None:
+        """The link to use, or None if the hook is empty."""
+        name, own = self.interface.name, _live_link(self.directory)
         if self.mode():
-            return
-        name = self.interface.name
+            return own
+        if own:
+            raise LbctlError(
+                f"{self.directory / _LINK} belongs to another interface, or another network "
+                "namespace; detach it there, or use another pin directory"
+            )
+        if self._partner.mode() and (shared := _live_link(self._partner.directory)):
+            if chain.stages_of(shared, self._partner.directory):
+                return shared
+            role = pins.role(self._partner.directory)
+            raise LbctlError(
+                f"the {role} on {name} is from a release that cannot share the interface; "
+                f"first {_UPGRADES[role]}, with this release"
+            )
         if occupants := self._occupants():
             raise LbctlError(
                 f"{name} already has another XDP program (ID {next(iter(occupants))}), which is "
-                f"left alone; remove it first, as with: ip link set dev {name} xdp off"
+                f"left alone; remove it first, as with: ip link set dev {name} xdp off. "
+                "A balancer and an agent share an interface only if they have one pin directory"
             )
-        if (link := Handle.pinned(self.pin)) and link.info("5I")[4]:
-            raise LbctlError(
-                f"{self.pin} belongs to another interface, or another network namespace; "
-                "detach it there, or use another pin directory"
-            )
+        return None
 
-    def attach(self, program: Program, wanted: str) -> str | None:
-        """Swaps the program in, or attaches it. Returns why native mode failed, if it did."""
-        self.require_free()
-        current = self.mode()
-        if current and wanted in ("auto", current) and (link := Handle.pinned(self.pin)):
-            call("bpf_link_update", link.fd, program.fd, None)
-            return None
-        if current:
-            raise LbctlError(
-                f"{self.interface.name} is attached in {current} mode, and changing to {wanted} "
-                "interrupts traffic; detach it first"
-            )
+    def _update(self, link: Handle, stages: Sequence[Stage]) -> None:
+        by_owner, partner = {self.directory: stages}, self._partner
+        if partner.mode():
+            by_owner[partner.directory] = chain.stages_of(link, partner.directory)
+        owners = sorted(by_owner, key=lambda owner: pins.ROLES.index(pins.role(owner)))
+        chain.replace(link, [stage for owner in owners for stage in by_owner[owner]], owners)
+        if not self.mode():
+            link.pin(self.directory / _LINK)
+        if partner.directory in owners:
+            chain.unpin_unused(link, partner.directory)
+
+    def _start(self, program: Program, wanted: str) -> str | None:
         refusal = None if wanted == "generic" else self._create(program, "native")
         if refusal and wanted == "native":
             raise LbctlError(
@@ -85,10 +122,10 @@ class XdpHook:
     def _create(self, program: Program, mode: Mode) -> str | None:
         index, options = self.interface.index, libbpf.LinkOptions(flags=_MODE_FLAGS[mode])
         try:
-            link = Handle(call("bpf_link_create", program.fd, index, _ATTACH_XDP, c.byref(options)))
+            link = Handle(call("bpf_link_create", program.fd, index, ATTACH_XDP, c.byref(options)))
         except OSError as error:
             return self._reason(program, mode) or error.strerror
-        link.pin(self.pin)
+        link.pin(self.directory / _LINK)
         return None
 
     def _reason(self, program: Program, mode: Mode) -> str | None:
@@ -110,39 +147,20 @@ class XdpHook:
         return {program: mode for program, mode in found.items() if program}
 
 
-def detach_xdp(pin: Path) -> None:
-    if link := Handle.pinned(pin):
-        call("bpf_link_detach", link.fd)  # at once; unpinning alone detaches a little later
-        pin.unlink()
+def detach_xdp(directory: Path) -> None:
+    """Takes one role's programs off. The other's go on running."""
+    partner = pins.partner(directory)
+    with pins.lock_hooks(directory):
+        own, shared = _live_link(directory), _live_link(partner)
+        if shared and (staying := chain.stages_of(shared, partner)):
+            chain.replace(shared, staying, [partner])
+            chain.unpin_unused(shared, partner)
+        if own and not (shared and shared.id == own.id):
+            call("bpf_link_detach", own.fd)  # at once; unpinning alone detaches a little later
+        (directory / _LINK).unlink(missing_ok=True)
 
 
-def attach_tc(interface: Link, direction: Direction, program: Program) -> bool:
-    """Adds our filter, or replaces it in one step. Returns whether the qdisc had to be created."""
-    hook = libbpf.TcHook(ifindex=interface.index, attach_point=direction)
-    created = libbpf.library().bpf_tc_hook_create(c.byref(hook))
-    options = libbpf.TcOptions(
-        prog_fd=program.fd, flags=_TC_REPLACE, handle=_TC_HANDLE, priority=_TC_PRIORITY
-    )
-    try:
-        call("bpf_tc_attach", c.byref(hook), c.byref(options))
-    except OSError as error:
-        cause = errno.errorcode.get(error.errno or 0)
-        raise LbctlError(
-            f"cannot add a TC filter to {interface.name} ({cause}); the kernel needs the clsact "
-            f"qdisc and the bpf classifier, and priority {_TC_PRIORITY} must be free"
-        ) from None
-    return bool(created == 0)
-
-
-def has_tc(interface: Link, direction: Direction) -> bool:
-    hook = libbpf.TcHook(ifindex=interface.index, attach_point=direction)
-    options = libbpf.TcOptions(handle=_TC_HANDLE, priority=_TC_PRIORITY)
-    result = libbpf.library().bpf_tc_query(c.byref(hook), c.byref(options))
-    return result not in (-errno.ENOENT, -errno.EINVAL)  # any other failure says nothing
-
-
-def detach_tc(interface: Link, direction: Direction) -> None:
-    hook = libbpf.TcHook(ifindex=interface.index, attach_point=direction)
-    options = libbpf.TcOptions(handle=_TC_HANDLE, priority=_TC_PRIORITY)
-    with contextlib.suppress(OSError):  # the filter or its qdisc is gone already
-        call("bpf_tc_detach", c.byref(hook), c.byref(options))
+def _live_link(directory: Path) -> Handle | None:
+    """A link that has been detached, or whose interface is gone, has the index 0."""
+    link = Handle.pinned(directory / _LINK)
+    return link if link and link.info("5I")[4] else None

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from lbctl.errors import LbctlError
 
+ATTACH_XDP = 37
+
 _POINTER_RESULTS = (
     "bpf_object__open_file",
     "bpf_object__find_map_by_name",

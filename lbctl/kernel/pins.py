@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from lbctl.errors import LbctlError
 from lbctl.kernel.bpf import Handle, Map, MapType, Shape
 
 BPF_ROOT = Path("/sys/fs/bpf")
+ROLES = ("balancer", "agent")  # in the order that a packet meets them
+_HOOK_WAIT_SECONDS = 20
 _CAP_NET_ADMIN, _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = (1 << n for n in (12, 21, 38, 39))
 
 
@@ -32,6 +35,15 @@ def directory(pin_dir: str, role: str, interface: str) -> Path:
     return Path(pin_dir, role, interface.replace("%", "%25").replace(".", "%2e"))
 
 
+def role(path: Path) -> str:
+    return path.parent.name
+
+
+def partner(path: Path) -> Path:
+    """The other role's directory for the same interface."""
+    return path.parents[1] / ROLES[1 - ROLES.index(role(path))] / path.name
+
+
 def prepare(path: Path) -> None:
     """Creates the directory, and first mounts the BPF file system if nothing has."""
     if path.is_relative_to(BPF_ROOT) and not _is_bpffs(BPF_ROOT):
@@ -47,9 +59,10 @@ def prepare(path: Path) -> None:
 def remove(path: Path) -> None:
     shutil.rmtree(path)
     for parent in path.parents[:2]:  # the role's directory and the pin directory
-        if any(parent.iterdir()) or parent.is_mount():
+        try:
+            parent.rmdir()
+        except OSError:  # it is in use, or a mount point
             break
-        parent.rmdir()
 
 
 def lock(path: Path, if_taken: str) -> Handle:
@@ -60,6 +73,18 @@ def lock(path: Path, if_taken: str) -> Handle:
     except BlockingIOError:
         raise LbctlError(if_taken) from None
     return handle
+
+
+def lock_hooks(path: Path) -> Handle:
+    """Both roles take this, briefly, to change what is attached. It waits its turn."""
+    deadline, shared = time.monotonic() + _HOOK_WAIT_SECONDS, path.parents[1]
+    while True:
+        try:
+            return lock(shared, f"another lbctl process keeps {shared} locked; let it go on")
+        except LbctlError:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.005)
 
 
 def save_json(path: Path, document: dict[str, Any]) -> None:

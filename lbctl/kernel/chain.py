@@ -1,0 +1,114 @@
+"""Puts several XDP programs in one link, behind the dispatcher in bpf/chain.bpf.c.
+
+The kernel is the record of what runs. Each owner pins its programs under their IDs, and the
+dispatcher's array under the dispatcher's ID, so the link's program leads to all the rest. A change
+builds a whole new chain, and the one update of the link commits it.
+"""
+
+import contextlib
+import ctypes as c
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from lbctl import native
+from lbctl.kernel import bpf
+from lbctl.kernel.bpf import BpfObject, Handle, Map, MapType, Program, Shape
+from lbctl.kernel.libbpf import call
+
+MAX_STAGES = 18
+VERDICTS = ("aborted", "drop", "pass", "tx", "redirect")  # in the order of enum xdp_action
+
+_U32 = struct.Struct("I")
+
+
+class StageCounters(c.Structure):
+    _fields_ = [("verdicts", c.c_uint64 * 8)]
+
+
+class Stage(NamedTuple):
+    program: Program
+    counters: Map | None = None
+
+
+def new_counters() -> Map:
+    return Map.create("verdicts", bpf.array_of(StageCounters, bpf.possible_cpus()))
+
+
+def read_counters(counters: Map) -> dict[str, int]:
+    cpus = (StageCounters * counters.shape.entries).from_buffer_copy(counters.memory)
+    return {name: sum(cpu.verdicts[n] for cpu in cpus) for n, name in enumerate(VERDICTS)}
+
+
+def running(link: Handle, directory: Path) -> list[int]:
+    """The IDs of the programs that a packet meets, in order."""
+    attached = link.info("3I")[2]
+    if (array := Map.pinned(directory / f"chain_{attached}")) is None:
+        return [attached]
+    found: list[int] = []
+    with contextlib.suppress(FileNotFoundError):  # the first empty slot
+        for index in range(array.shape.entries):
+            found += _U32.unpack(array.get(_U32.pack(index)))
+    return found
+
+
+def stages_of(link: Handle, directory: Path) -> list[Stage]:
+    """The running stages that belong to the directory's owner."""
+    return [
+        Stage(program, Map.pinned(directory / f"verdicts_{number}"))
+        for number in running(link, directory)
+        if (program := Program.pinned(directory / f"stage_{number}"))
+    ]
+
+
+def pin_stages(directory: Path, stages: Sequence[Stage]) -> None:
+    for program, counters in stages:
+        if not (path := directory / f"stage_{program.id}").exists():
+            if counters:
+                counters.pin(directory / f"verdicts_{program.id}")
+            program.pin(path)
+
+
+def assemble(stages: Sequence[Stage], owners: Sequence[Path]) -> Program:
+    """The program to put in the link. A lone stage needs no dispatcher."""
+    if len(stages) == 1:
+        return stages[0].program
+    array = Map.create("stages", Shape(MapType.PROG_ARRAY, 4, 4, MAX_STAGES))
+    counters = Map.create("stages", Shape(MapType.ARRAY_OF_MAPS, 4, 4, MAX_STAGES), new_counters())
+    maps, last = {"stages": array, "counters": counters}, _U32.pack(len(stages) - 1)
+    dispatcher = BpfObject(native.compiled("chain.bpf.o"), maps, last).program("lbctl_chain")
+    for index, stage in enumerate(stages):
+        array.put(_U32.pack(index), _U32.pack(stage.program.fd))
+        if stage.counters:
+            counters.put(_U32.pack(index), _U32.pack(stage.counters.fd))
+    for directory in owners:  # the kernel empties an array that no pin or descriptor holds
+        array.pin(directory / f"chain_{dispatcher.id}")
+    return dispatcher
+
+
+def replace(link: Handle, stages: Sequence[Stage], owners: Sequence[Path]) -> None:
+    if running(link, owners[0]) != [stage.program.id for stage in stages]:
+        program = assemble(stages, owners)
+        call("bpf_link_update", link.fd, program.fd, None)
+
+
+def unpin_unused(link: Handle, directory: Path) -> None:
+    used = {link.info("3I")[2], *running(link, directory)}
+    unused = [
+        path
+        for kind in ("chain", "stage", "verdicts")
+        for path in directory.glob(f"{kind}_*")
+        if path.name not in {f"{kind}_{number}" for number in used}
+    ]
+    if any(path.name.startswith("chain") for path in unused):
+        _wait_for_packets()  # one in the old dispatcher would find its array emptied
+    for path in unused:
+        path.unlink()
+
+
+def _wait_for_packets() -> None:
+    """The kernel waits for an RCU grace period after any update of a map of maps."""
+    inner = Map.create("wait", Shape(MapType.ARRAY, 4, 4, 1))
+    outer = Map.create("wait", Shape(MapType.ARRAY_OF_MAPS, 4, 4, 1), inner)
+    outer.put(_U32.pack(0), _U32.pack(inner.fd))
