@@ -22,6 +22,7 @@ from lbctl.datapath.hop import Hop
 from lbctl.decide.membership import GoodSet, Membership, decide
 from lbctl.decide.plan import ServicePlan
 from lbctl.decide.routes import Readiness
+from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
 from lbctl.health.monitor import Monitor, Standings
 from lbctl.health.target import Target
@@ -45,6 +46,8 @@ class Balancer:
         self.path_mtus = PathMtus()
         self.writer = Worker("writer")
         self.lock = asyncio.Lock()  # held from deciding a change until it is in the maps
+        self.discovery = Tracker(config, self._adopted)
+        self._configuring = asyncio.Lock()  # an edit and a discovery take turns
         remembered = self.store.load_services()
         self.monitor = Monitor(
             self._aim, self.touch, {n: m.standings for n, m in remembered.items()}
@@ -78,6 +81,9 @@ class Balancer:
 
     def preview(self, config: Config) -> tuple[dict[str, Standings], dict[str, Membership]]:
         """The decisions for the services that a configuration would change."""
+        return self._decisions(self.discovery.merge(config).running)
+
+    def _decisions(self, config: Config) -> tuple[dict[str, Standings], dict[str, Membership]]:
         old, now = self.config, time.time()
         leaving = {
             frontend: name
@@ -107,16 +113,37 @@ class Balancer:
 
     async def configure(self, config: Config) -> None:
         """Returns once the configuration is live. If it raises, the old one still is."""
+        async with self._configuring:
+            try:
+                await self.discovery.consult(config)
+                await self._change(config, services_only=False)
+            finally:
+                self.discovery.prune()
+
+    async def _rediscover(self) -> None:
+        async with self._configuring:
+            if self.discovery.is_stale():
+                await self._change(self.declared, services_only=True)
+
+    async def _change(self, declared: Config, services_only: bool) -> None:
+        merger = self.discovery.merge(declared)
+        config = merger.running
         try:
             await self.network.track(config, config.backend_addresses.union(self.hops))
-            interface = self.vet(config)
+            interface = None if services_only else self.vet(declared)
             async with self.lock:
-                standings, decided = self.preview(config)
+                standings, decided = self._decisions(config)
                 plans = self._plans(config, decided)
                 await self._reroute()
-                await self.writer.run(self.datapath.configure, config, plans, self.hops, interface)
+                if services_only:
+                    await self.writer.run(self.datapath.apply, plans, self.hops)
+                else:
+                    await self.writer.run(
+                        self.datapath.configure, config, plans, self.hops, interface
+                    )
                 gone = self.memberships.keys() - config.services.keys()
-                self.config = self.declared = config
+                self.config, self.declared = config, declared
+                self.discovery.commit(merger)
                 self.monitor.configure(config.services, standings)
                 self._commit(decided, gone)
                 for name, seen in standings.items():  # a verdict may have come meanwhile
@@ -128,6 +155,9 @@ class Balancer:
             self.touch()
 
     async def reconcile(self) -> None:
+        await asyncio.gather(self._follow_touches(), self.discovery.follow(self._rediscover))
+
+    async def _follow_touches(self) -> None:
         while True:
             await self._wake.wait()
             async with self.lock:
@@ -157,12 +187,19 @@ class Balancer:
 
     def warnings(self) -> Iterator[str | None]:
         yield from (self.obstacle, *self.node_obstacles.values(), self.write_failure)
+        yield from self.discovery.warnings()
 
     def memory_of(self, name: str) -> Memory | None:
         service = self.config.services.get(name)
         if not service or not (service.check or service.slow_start):
             return None
         return Memory(self.monitor.standings(name, service), self._good[name])
+
+    def _adopted(self, name: str) -> Iterable[Address]:
+        members = self.datapath.writer.members
+        return (
+            dict(members.listed(members.service_ids[name])) if name in members.service_ids else ()
+        )
 
     async def _reroute(self) -> None:
         before, hops = self.hops, self.path_mtus.narrow(self.network.hops)

@@ -12,7 +12,8 @@ def details(old: Service | None, new: Service | None) -> list[str]:
         only = old or new
         assert only
         where = f"{_spell(only.vip)} port {_spell(only.port)}"
-        return [f"{only.protocol} {where}", f"backends: {len(only.backends)}"]
+        found = f", and those of {only.discover}" if only.discover else ""
+        return [f"{only.protocol} {where}", f"backends: {len(only.backends)}{found}"]
     lines = [
         f"{key}: {_spell(getattr(old, key))} -> {_spell(getattr(new, key))}"
         for key in Service.model_fields
@@ -44,7 +45,8 @@ def losses(old: Mapping[str, int], new: Mapping[str, Service]) -> list[str]:
     """What is more likely a truncated file than a wish. `old` counts each service's backends."""
     if old and not new:
         return ["every service"]
-    return [f"every backend of {n}" for n in new if old.get(n) and not new[n].backends]
+    emptied = (name for name, service in new.items() if not (service.backends or service.discover))
+    return [f"every backend of {name}" for name in emptied if old.get(name)]
 
 
 def _shares(plan: ServicePlan) -> dict[object, float]:

@@ -1,0 +1,1 @@
+"""Backends that are found in DNS or Kubernetes, rather than listed."""
