@@ -6,6 +6,7 @@ from pydantic import AfterValidator, PlainValidator
 
 from lbctl import places
 from lbctl.addresses import Address, Prefix, parse_endpoint, parse_host_address
+from lbctl.config.filters import Filters
 from lbctl.config.values import (
     AbsolutePath,
     Network,
@@ -49,6 +50,7 @@ class Node(Section):
     outer_source: Annotated[OneOrMany[Network], AfterValidator(_one_a_family)] = ()
     xdp_mode: Annotated[XdpMode, choice("auto", "native", "generic")] = "auto"
     icmp_rate: Annotated[int, integer(0, 1_000_000)] = 1000
+    filters: Filters = ()
     api_group: Annotated[str | None, matching(r"[\w.@$-]{1,64}", "name a Unix group")] = None
     pin_dir: AbsolutePath = places.PIN_DIR
     run_dir: AbsolutePath = places.RUN_DIR

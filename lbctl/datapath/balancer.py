@@ -4,7 +4,7 @@ import ctypes as c
 import math
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from lbctl.datapath.members import Mark, OutOfIds
 from lbctl.datapath.programs import Programs, hook
 from lbctl.datapath.writer import Writer
 from lbctl.decide.plan import ServicePlan
+from lbctl.filters.installed import Filters, Installed, stages
 from lbctl.kernel.netlink import Link
 
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
@@ -34,6 +35,7 @@ class DataPath:
     def __init__(self, directory: Path, config: Config) -> None:
         self.maps = Maps(directory)
         self.writer = Writer(self.maps)
+        self.filters = Filters(directory)
         self.native_refusal: str | None = None
         self._pinned = {version: FlowTable.pinned(self.maps, version) for version in (4, 6)}
         self.programs = Programs(self.maps, self._flow_tables(config, {}))
@@ -46,6 +48,7 @@ class DataPath:
         interface: Link | None,
     ) -> None:
         """Makes a configuration live. Without an interface, the programs are only loaded."""
+        filters = self.filters.prepare(config.node.filters)
         tables = self._flow_tables(config, self.programs.flows)
         programs = self.programs if tables == self.programs.flows else Programs(self.maps, tables)
         if not self.maps.state.settings.clock_scale:
@@ -54,11 +57,17 @@ class DataPath:
         # still be sent to the same backend. A first attach comes last, so no packet is early.
         running = interface is not None and hook(interface, self.maps.directory).mode() is not None
         if running:
-            self._install(programs, config, interface)
-        self.apply(plans, hops)
+            self._install(programs, filters, config, interface)
+        try:
+            self.apply(plans, hops)
+        except BaseException:
+            if running:
+                self._install(programs, self.filters.current, config, interface)
+            raise
         self._write_settings(config, interface)
         if not running:
-            self._install(programs, config, interface)
+            self._install(programs, filters, config, interface)
+        self.filters.commit(config.node.filters, filters)
 
     def apply(self, plans: Mapping[str, ServicePlan], hops: Mapping[Address, Hop]) -> None:
         try:
@@ -101,7 +110,13 @@ class DataPath:
             tables[version] = next(fitting, None) or FlowTable.create(self.maps, version, buckets)
         return tables
 
-    def _install(self, programs: Programs, config: Config, interface: Link | None) -> None:
+    def _install(
+        self,
+        programs: Programs,
+        filters: Sequence[Installed],
+        config: Config,
+        interface: Link | None,
+    ) -> None:
         """Swaps the programs in. A table of a new size is filled before, and topped up after."""
         moves = [
             (self._pinned[version], table)
@@ -113,7 +128,7 @@ class DataPath:
                 old.copy_to(new, programs.clock)
         with self.maps.handing_over():
             if interface:
-                refusal = programs.attach(interface, config.node.xdp_mode)
+                refusal = programs.attach(interface, config.node.xdp_mode, stages(filters))
                 self.native_refusal = refusal or self.native_refusal
         self.programs = programs
         for old, new in moves:

@@ -27,6 +27,7 @@ class MapType(IntEnum):
     LRU_HASH = 9
     LPM_TRIE = 11
     ARRAY_OF_MAPS = 12
+    HASH_OF_MAPS = 13
     RINGBUF = 27
 
 

@@ -15,6 +15,8 @@ _POINTER_RESULTS = (
     "bpf_object__find_map_by_name",
     "bpf_object__find_program_by_name",
     "bpf_object__next_map",
+    "bpf_object__next_program",
+    "bpf_object__open_mem",
     "ring_buffer__new",
 )
 _WARNING = 0
@@ -46,7 +48,9 @@ def library() -> c.CDLL:
         raise LbctlError(f"this libbpf is too old; {remedy}")
     for name in _POINTER_RESULTS:
         getattr(lib, name).restype = c.c_void_p
-    lib.bpf_map__name.restype = c.c_char_p
+    for name in ("bpf_map__name", "bpf_map__pin_path", "bpf_program__name"):
+        getattr(lib, name).restype = c.c_char_p
+    lib.bpf_map__is_internal.restype = c.c_bool
     lib.libbpf_set_print(_collect)
     return lib
 
@@ -79,6 +83,23 @@ class MapOptions(Options):
         ("btf", c.c_uint32 * 4),
         ("inner_map_fd", c.c_uint32),
         ("map_flags", c.c_uint32),
+    ]
+
+
+class OpenOptions(Options):
+    _fields_ = [("object_name", c.c_char_p)]
+
+
+class LoadOptions(Options):
+    _fields_ = [
+        ("attempts", c.c_int),
+        ("expected_attach_type", c.c_uint32),
+        ("prog_btf_fd", c.c_uint32),
+        ("prog_flags", c.c_uint32),
+        ("unused", c.c_uint64 * 8),
+        ("log_level", c.c_uint32),
+        ("log_size", c.c_uint32),
+        ("log_buf", c.c_void_p),
     ]
 
 

@@ -1,0 +1,1 @@
+"""Operators' own XDP programs, which run ahead of the balancer."""

@@ -1,0 +1,46 @@
+"""Reads a filter's files, and tells whether they have changed."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lbctl.config.filters import Filter
+from lbctl.errors import LbctlError
+
+MAX_FILE_BYTES = 64 << 20
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n\0]{1,255})[">]', re.MULTILINE)
+
+
+def read(path: Path) -> bytes:
+    if not path.is_file():  # opening a pipe would wait for ever
+        raise LbctlError("there is no such file; correct the path")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise LbctlError(f"{path.name} is over {MAX_FILE_BYTES >> 20} MiB; name the right file")
+    return path.read_bytes()
+
+
+def digest(spec: Filter, content: bytes) -> str:
+    """Of all that decides the program, but for the system's headers. The path is no part of it."""
+    summary = hashlib.sha256(json.dumps([spec.kind, spec.program, spec.cflags]).encode())
+    for part in (content, *(_own_headers(spec, content) if spec.source else ())):
+        summary.update(hashlib.sha256(part).digest())
+    return summary.hexdigest()
+
+
+def _own_headers(spec: Filter, content: bytes) -> Iterator[bytes]:
+    """Those that the source includes from beside itself or from a directory given with -I."""
+    flags = "\n".join(spec.cflags)
+    searched = [Path(found) for found in re.findall(r"^-I\n?(/.*)", flags, re.MULTILINE)]
+    waiting, seen = [(Path(spec.path), content)], set()
+    while waiting:
+        including, text = waiting.pop()
+        for name in _INCLUDE.findall(text):
+            for directory in (including.parent, *searched):
+                path = directory / name.decode(errors="surrogateescape")
+                if path.is_file() and (path := path.resolve()) not in seen:
+                    seen.add(path)
+                    waiting.append((path, header := read(path)))
+                    yield header
