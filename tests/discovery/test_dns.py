@@ -9,9 +9,17 @@ import pytest
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import VIP4, Site
 from tests.conftest import SMALL_TABLES, service
+from tests.discovery.helpers import (
+    ONE,
+    TWO,
+    TWO6,
+    backends,
+    stored,
+    troubles,
+    wait_for_backends,
+    wait_for_trouble,
+)
 from tests.e2e.helpers import CHECK, backend_status, reached, reload, wait_for_serving
-
-ONE, TWO, TWO6 = "10.0.1.11", "10.0.1.12", "2001:db8:b::12"
 
 
 class Zone:
@@ -48,26 +56,6 @@ class Zone:
 def web(listed=(), name="web.lab.test", settle="0s", extra=""):
     keys = f'dns = "{name}", resolver = "192.0.2.1", interval = "100ms", settle = "{settle}"'
     return SMALL_TABLES + service("web", listed, extra=f"discover = {{ {keys} }}\n{extra}")
-
-
-def backends(balancer):
-    return {row["address"] for row in balancer.api.service("web")["backends"]}
-
-
-def wait_for_backends(balancer, *addresses):
-    wait_for(lambda: backends(balancer) == set(addresses), f"the backends to be {addresses[:4]}")
-
-
-def troubles(balancer):
-    return "\n".join(w for w in balancer.api.status(brief=True)["warnings"] if "discover" in w)
-
-
-def wait_for_trouble(balancer, words):
-    wait_for(lambda: words in troubles(balancer), f"a warning with {words!r}")
-
-
-def stored(balancer):
-    return balancer.directory / "state/eth0/discovered/web.json"
 
 
 @pytest.fixture(scope="module")
