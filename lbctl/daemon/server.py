@@ -1,4 +1,4 @@
-"""The daemon's two listeners: the API on a Unix socket, and read-only metrics on TCP."""
+"""The daemon's two listeners: the API on a Unix socket; metrics and the status page on TCP."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,7 @@ from lbctl.config import problems, text
 from lbctl.config.schema import Config
 from lbctl.daemon.access import group_id, socket_path
 from lbctl.daemon.handlers import Call, Handlers
+from lbctl.daemon.page import Page
 from lbctl.daemon.routes import JSON, ROUTES, Route
 from lbctl.errors import LbctlError, NotFound
 
@@ -29,7 +30,7 @@ log = logging.getLogger("lbctl")
 
 class Server:
     def __init__(self, handlers: Handlers) -> None:
-        self._handlers = handlers
+        self._handlers, self._page = handlers, Page(handlers)
         api = web.Application(client_max_size=2 * text.MAX_FILE_BYTES, middlewares=[_errors])
         for route in ROUTES:
             api.router.add_route(route.method, route.path, self._serving(route))
@@ -70,6 +71,7 @@ class Server:
             return
         application = web.Application()
         application.router.add_get("/metrics", self._scrape)
+        self._page.add_to(application)
         self._metrics = _runner(application)
         await self._metrics.setup()
         try:

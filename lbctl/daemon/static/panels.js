@@ -1,0 +1,167 @@
+// Each panel, as a function of what the daemon has said.
+
+import { Pager, age, amount, badge, element, few, note, table } from "./parts.js";
+
+const TONES = new Map([
+  ...["healthy", "up", "established", "announced"].map((word) => [word, "good"]),
+  ...["failing", "empty", "down"].map((word) => [word, "bad"]),
+]);
+const RATES = [
+  ["packets", "Packets/s", 1],
+  ["bytes", "Bits/s", 8],
+  ["new_flows", "New flows/s", 1],
+  ["drops", "Drops/s", 1],
+];
+
+export const pagers = {
+  services: new Pager("services", 15),
+  backends: new Pager("backends", 25),
+  fleet: new Pager("fleet", 15),
+  routes: new Pager("routes", 8),
+};
+
+const state = (word) => badge(TONES.get(word) ?? "warn", word);
+const banner = (tone, text) => element("p", { class: `banner ${tone}` }, text);
+const worstFirst = (rows, badness) => [...rows].sort((a, b) => badness(b) - badness(a));
+
+function matching(rows, filter, words) {
+  const wanted = filter.trim().toLowerCase();
+  return rows.filter((row) => words(row).join(" ").toLowerCase().includes(wanted));
+}
+
+function trafficColumns(seriesOf) {
+  const packets = (row) => [amount(seriesOf(row).packets.latest), seriesOf(row).packets.plot()];
+  const bits = (row) => amount(seriesOf(row).bytes.latest && 8 * seriesOf(row).bytes.latest);
+  return [["Bits/s", "number", bits], ["Packets/s", "number", packets]];
+}
+
+function serviceBadness(service) {
+  if (TONES.get(service.condition) === "bad") return 2;
+  return service.condition !== "healthy" || service.troubled ? 1 : 0;
+}
+
+export function node(status) {
+  const mode = status.mode ? `${status.mode} XDP` : "not attached";
+  const uptime = `up ${age(status.time - status.started)}`;
+  return [status.host, status.interface, mode, status.release, uptime].join(" · ");
+}
+
+export function verdict(status, silence) {
+  if (silence) return badge("bad", "No answer");
+  if (!status.programmed) return badge("bad", "Not programmed");
+  if (status.bgp.drained) return badge("warn", "Drained");
+  const out = status.services.filter((service) => serviceBadness(service) === 2).length;
+  if (out) return badge("bad", `${out} of ${status.services.length} services in trouble`);
+  return badge("good", "Forwarding");
+}
+
+export function warnings(status, silence) {
+  const refusal = status?.last_reload.error;
+  return [
+    silence && banner("bad", silence),
+    refusal && banner("bad", `The last reload was refused: ${refusal}`),
+    ...(status?.warnings ?? []).map((warning) => banner("warn", warning)),
+  ];
+}
+
+export function rates(series) {
+  return RATES.map(([key, title, factor]) => {
+    const figure = element("strong", {}, amount(factor * series[key].latest));
+    const label = element("div", {}, element("span", { class: "quiet" }, title), figure);
+    return element("div", { class: "tile" }, label, series[key].plot());
+  });
+}
+
+export function services(all, history, filter, chosen) {
+  const rows = matching(all, filter, (s) => [s.name, ...s.vips, s.condition]);
+  if (!rows.length) return note(all.length ? "No service matches." : "There are no services.");
+  const serving = (s) =>
+    element("span", { class: s.troubled ? "warn" : "" }, `${s.serving} of ${s.configured}`);
+  const columns = [
+    ["Service", "", (s) => element("a", { href: `#${encodeURIComponent(s.name)}` }, s.name)],
+    ["VIP", "address", (s) => few(s.vips, 2)],
+    ["Port", "", (s) => `${s.protocol} ${few(s.ports, 3)}`],
+    ["Condition", "", (s) => state(s.condition)],
+    ["Reason", "prose", (s) => s.reason],
+    ["Serving", "number", serving],
+    ...trafficColumns((s) => history.get(s.name)),
+  ];
+  return pagers.services.show(worstFirst(rows, serviceBadness), (shown) =>
+    table(columns, shown, (s) => (s.name === chosen ? "chosen" : "")),
+  );
+}
+
+export function backends(service, history, filter) {
+  const reason = (b) => [b.reason, b.next_hop.problem].filter(Boolean).join("; ");
+  const rows = matching(service.backends, filter, (b) => [b.address, b.health, b.role, reason(b)]);
+  if (!rows.length) return note(filter ? "No backend matches." : "There are no backends.");
+  const badness = (b) =>
+    4 * (b.health === "down") + 2 * Boolean(b.next_hop.problem) + (b.role !== "serving");
+  const columns = [
+    ["Backend", "address", (b) => b.address],
+    ["Health", "", (b) => state(b.health)],
+    ["For", "number", (b) => (b.since ? age(service.time - b.since) : "")],
+    ["Reason", "prose", reason],
+    ["Role", "", (b) => b.role],
+    ["Weight", "number", (b) => b.weight],
+    ["Flows", "number", (b) => amount(b.flows)],
+    ...trafficColumns((b) => history.get(b.address)),
+  ];
+  return pagers.backends.show(worstFirst(rows, badness), (shown) => table(columns, shown));
+}
+
+export function agreement(report) {
+  const verdict = report.agree ? badge("good", "tables agree") : badge("bad", "tables differ");
+  return [verdict, element("span", { class: "quiet" }, ` revision ${report.revision}`)];
+}
+
+export function fleet(report) {
+  const columns = [
+    ["Balancer", "", (b) => b.name],
+    ["Release", "", (b) => b.release],
+    ["Revision", "", (b) => b.revision],
+    ["BGP", "", (b) => [state(b.bgp), b.drained && " ", b.drained && badge("warn", "drained")]],
+    ["Tables", "", (b) => (b.agrees ? badge("good", "agree") : badge("bad", "differ"))],
+  ];
+  const rows = worstFirst(report.balancers, (b) => !b.agrees);
+  return pagers.fleet.show(rows, (shown) => table(columns, shown));
+}
+
+export function bgp({ bgp, time }) {
+  if (!bgp.enabled) return note("BGP is not configured.");
+  const peers = [
+    ["Peer", "address", (p) => p.address],
+    ["Session", "", (p) => state(p.state)],
+    ["AS", "number", (p) => p.remote_as],
+    ["For", "number", (p) => (p.since ? age(time - p.since) : "")],
+    ["Last error", "prose", (p) => p.last_error],
+  ];
+  const routes = [
+    ["VIP", "address", (r) => r.vip],
+    ["Route", "", (r) => state(r.announced ? "announced" : "withheld")],
+    ["Reason", "prose", (r) => r.reason],
+  ];
+  const rows = worstFirst(bgp.routes, (route) => !route.announced);
+  return [
+    bgp.last_error && note(bgp.last_error),
+    table(peers, bgp.peers),
+    ...pagers.routes.show(rows, (shown) => table(routes, shown)),
+  ];
+}
+
+export function datapath(status) {
+  const flows = [
+    ["Connection table", "", (t) => `IPv${t.family}`],
+    ["Flows", "number", (t) => amount(t.entries)],
+    ["Capacity", "number", (t) => amount(t.capacity)],
+  ];
+  const causes = [
+    ["Dropped for", "address", ([cause]) => cause],
+    ["Packets", "number", ([, count]) => amount(count)],
+  ];
+  const drops = worstFirst(Object.entries(status.drops), ([, n]) => n).filter(([, n]) => n);
+  return [
+    table(flows, status.flow_tables),
+    drops.length ? table(causes, drops) : note("No packet has been dropped."),
+  ];
+}
