@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Set
+from weakref import WeakValueDictionary
 
 import dns.asyncresolver
 import dns.exception
@@ -17,21 +19,41 @@ from lbctl.health.target import printable
 _RECORDS = {4: "A", 6: "AAAA"}
 _SECONDS_A_SERVER, _SECONDS_IN_ALL = 1.5, 5
 _PAYLOAD = 1232  # fits any IPv6 path; a longer answer comes by TCP
+_AT_ONCE = 8
+_RECORDS_A_SECOND = 2000  # dnspython reads them on the event loop
+_RECORDS_A_LOOKUP = 10  # what the queries themselves cost
+
+# Each resolver has its own queues, so that a dead one holds up no other.
+_queues: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
 
 async def poll(source: DnsSource, known: Set[Address], hear: Hear) -> None:
-    """A family whose query fails keeps its addresses, and does not hold the other back."""
+    """A first look-up does not wait behind the repeated ones, which are paced."""
     last = {v: {address for address in known if address.version == v} for v in source.versions}
+    async with _queue(source, "first"):
+        hear(await _look_up(source, last))
     while True:
-        results = await asyncio.gather(*(_ask(source, version) for version in last))
-        troubles = [result for result in results if isinstance(result, str)]
-        fresh = {v: r for v, r in zip(last, results, strict=True) if not isinstance(r, str)}
-        addresses: dict[Address, bool] = {}
-        if any(fresh.values()):
-            last |= fresh
-            addresses = {address: False for family in last.values() for address in family}
-        hear(Answer(addresses, next(iter(troubles), None)))
         await asyncio.sleep(source.interval * random.uniform(0.9, 1))
+        async with _queue(source, "repeated"):
+            began = time.monotonic()
+            hear(answer := await _look_up(source, last))
+            share = _AT_ONCE * (_RECORDS_A_LOOKUP + len(answer.addresses)) / _RECORDS_A_SECOND
+            await asyncio.sleep(began + share - time.monotonic())
+
+
+def _queue(source: DnsSource, kind: str) -> asyncio.Semaphore:
+    return _queues.setdefault((source.resolver, kind), asyncio.Semaphore(_AT_ONCE))
+
+
+async def _look_up(source: DnsSource, last: dict[int, set[Address]]) -> Answer:
+    """Updates `last`. A family whose query fails keeps its addresses; the other goes on."""
+    results = await asyncio.gather(*(_ask(source, version) for version in last))
+    trouble = next((result for result in results if isinstance(result, str)), None)
+    fresh = {v: r for v, r in zip(last, results, strict=True) if not isinstance(r, str)}
+    if not any(fresh.values()):
+        return Answer(trouble=trouble)
+    last |= fresh
+    return Answer({address: False for family in last.values() for address in family}, trouble)
 
 
 async def _ask(source: DnsSource, version: int) -> set[Address] | str:

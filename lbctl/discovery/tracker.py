@@ -84,8 +84,9 @@ class Tracker:
             self._log_troubles()
             if self._failures:
                 self._news.set()
-            # Churn in many services may take half of the daemon's time, and no more.
-            await asyncio.sleep(_RETRY_SECONDS if self._failures else time.monotonic() - began)
+            # Churn in many services must leave the writer time for health and for edits.
+            rest = _RETRY_SECONDS if self._failures else time.monotonic() - began
+            await asyncio.sleep(min(rest, _RETRY_SECONDS))
 
     def is_stale(self) -> bool:
         return self.merge(self._live.declared).services != self._live.services

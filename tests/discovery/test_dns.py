@@ -152,6 +152,14 @@ def test_an_answer_too_long_for_udp_comes_whole(lab):
     wait_for_backends(balancer, *many)
 
 
+def test_a_server_that_refuses_one_family_still_gives_the_other(lab):
+    _, balancer, zone = lab
+    zone.serve(TWO, name="web.other.test")
+    reload(balancer, web(name="web.other.test"))
+    wait_for_backends(balancer, TWO)
+    wait_for_trouble(balancer, "the AAAA query failed: REFUSED")
+
+
 def test_restarts_and_a_reboot_with_the_server_down_lose_nothing(lab):
     site, balancer, zone = lab
     connections = [site.client.connect(VIP4) for _ in range(12)]
