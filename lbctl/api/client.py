@@ -61,7 +61,39 @@ class Client:
         return result
 
     def open_flows(self, service: str, address: str) -> int:
-        return int(self._call("GET", _path(service, address) + "/flows")["flows"])
+        """In a fleet, on all its balancers. It raises rather than give too few."""
+        if doubt := (count := self.count_flows(service, address)).get("incomplete"):
+            raise LbctlError(f"the fleet's flows cannot be counted: {doubt}")
+        return count["flows"]
+
+    def count_flows(self, service: str, address: str) -> types.OpenFlows:
+        result: types.OpenFlows = self._call("GET", _path(service, address) + "/flows")
+        return result
+
+    def fleet(self) -> types.FleetStatus:
+        result: types.FleetStatus = self._call("GET", "fleet")
+        return result
+
+    def fleet_history(self) -> list[types.FleetRevision]:
+        result: list[types.FleetRevision] = self._call("GET", "fleet/history")
+        return result
+
+    def export_services(self, revision: int | None = None) -> types.FleetExport:
+        result: types.FleetExport = self._call("GET", "fleet/export", revision=revision)
+        return result
+
+    def roll_back(
+        self, revision: int | None = None, force: bool = False, dry_run: bool = False
+    ) -> types.Outcome:
+        return self._change(
+            "POST", "fleet/rollback", revision=revision, force=force, dry_run=dry_run
+        )
+
+    def push_services(self) -> types.Outcome:
+        return self._change("POST", "fleet/push")
+
+    def leave_fleet(self) -> types.Outcome:
+        return self._change("POST", "fleet/leave")
 
     def reload(self, force: bool = False, dry_run: bool = False) -> types.Outcome:
         return self._change("POST", "reload", force=force, dry_run=dry_run)
@@ -89,8 +121,8 @@ class Client:
     def remove_backend(self, service: str, address: str, force: bool = False) -> types.Outcome:
         return self._change("DELETE", _path(service, address), force=force)
 
-    def drain_node(self) -> types.BgpStatus:
-        result: types.BgpStatus = self._call("POST", "node/drain")
+    def drain_node(self, force: bool = False) -> types.BgpStatus:
+        result: types.BgpStatus = self._call("POST", "node/drain", {"force": force})
         return result
 
     def resume_node(self) -> types.BgpStatus:

@@ -130,7 +130,49 @@ class FlowRow(TypedDict):
 
 
 class OpenFlows(TypedDict):
-    flows: int
+    flows: int  # on all the balancers of a fleet
+    here: int
+    incomplete: str | None  # why there may be more
+
+
+class FleetBalancer(TypedDict):
+    name: str
+    release: str
+    started: float
+    revision: int
+    bgp: str  # off, down, withdrawn or announcing
+    drained: bool
+    digest: str  # of all its tables
+    agrees: bool  # it has the newest revision, and the tables that most have
+    differences: dict[str, str | None]  # its digest for each service where it differs from those
+    note: str
+
+
+class FleetStatus(TypedDict):
+    enabled: bool
+    name: str
+    connected: bool
+    current: bool  # false while etcd's revision is refused, or gone
+    agree: bool
+    revision: int  # 0 until there is one
+    shared_health: bool
+    isolated: bool
+    warnings: list[str]
+    tables: dict[str, str]  # this balancer's digest for each service
+    balancers: list[FleetBalancer]
+
+
+class FleetRevision(TypedDict):
+    revision: int
+    time: float
+    user: str
+    node: str
+    summary: str
+
+
+class FleetExport(TypedDict):
+    revision: int
+    text: str
 
 
 class ServiceChange(TypedDict):
@@ -143,6 +185,12 @@ class ServiceChange(TypedDict):
 class Outcome(TypedDict):
     applied: bool
     changes: list[ServiceChange]
+    revision: NotRequired[int]  # in a fleet
+    behind: NotRequired[list[str]]  # the balancers that do not run it yet
+
+
+class DrainRequest(TypedDict):
+    force: NotRequired[bool]
 
 
 class ReloadRequest(TypedDict):
@@ -153,6 +201,10 @@ class ReloadRequest(TypedDict):
 class ApplyRequest(ReloadRequest):
     text: str
     source: NotRequired[str]
+
+
+class RollbackRequest(ReloadRequest):
+    revision: NotRequired[int | None]
 
 
 class EditRequest(ReloadRequest):

@@ -111,15 +111,18 @@ def _given(keys: dict[str, object]) -> dict[str, object]:
 def _wait_until_idle(service: str, address: str, timeout: float | None, to_stderr: bool) -> None:
     api, began, shown = daemon(), time.monotonic(), None
     while True:
-        if (left := api.open_flows(service, address)) != shown:
+        count = api.count_flows(service, address)
+        doubt = count.get("incomplete")
+        left = f"{count['flows']} flows left" + (f", or more ({doubt})" if doubt else "")
+        if left != shown:
             print(
-                f"{address}: {left} flows left", file=sys.stderr if to_stderr else None, flush=True
+                f"{address}: {(shown := left)}", file=sys.stderr if to_stderr else None, flush=True
             )
-        if not (shown := left):
+        if not (count["flows"] or doubt):
             return
         if timeout is not None and time.monotonic() - began >= timeout:
             raise LbctlError(
-                f"{address} is draining, and still has {left} flows; "
+                f"{address} is draining, and still has {left.replace(' left', '', 1)}; "
                 f"see: lbctl flows --backend {address}"
             )
         time.sleep(_POLL_SECONDS)

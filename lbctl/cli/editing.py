@@ -43,6 +43,10 @@ def report(outcome: Outcome, as_json: bool) -> None:
         click.echo("No service changes.")
     if not outcome["applied"]:
         click.echo("Dry run: nothing was applied.")
+    elif "revision" in outcome:
+        behind = ", ".join(outcome["behind"])
+        where = f", but not yet on {behind}; see: lbctl fleet" if behind else "."
+        click.echo(f"Revision {outcome['revision']} is live{where}")
 
 
 @click.command()

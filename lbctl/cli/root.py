@@ -25,6 +25,7 @@ _COMMANDS = {
     "backend": "backends:backend",
     "bgp": "routing:bgp",
     "node": "routing:node",
+    "fleet": "fleet:fleet",
     "agent": "agent:agent",
     "import": "importing:import_command",
     "demo": "lifecycle:demo",
@@ -41,7 +42,9 @@ class _LazyGroup(click.Group):
         if cmd_name in _COMMANDS and cmd_name not in self.commands:
             module, _, attribute = _COMMANDS[cmd_name].partition(":")
             command = getattr(import_module(f"lbctl.cli.{module}"), attribute)
-            leaves = command.commands.values() if isinstance(command, click.Group) else [command]
+            leaves = [command]
+            if isinstance(command, click.Group):
+                leaves = [*command.commands.values(), *leaves * command.invoke_without_command]
             for leaf in () if cmd_name in _WITHOUT_CONFIG else leaves:
                 leaf.params.append(config_option())  # so that it may follow the command too
             self.add_command(command, cmd_name)

@@ -28,10 +28,11 @@ def node() -> None:
 
 
 @node.command()
+@click.option("--force", is_flag=True, help="Allow draining the last balancer of a fleet.")
 @json_option
-def drain(as_json: bool) -> None:
+def drain(force: bool, as_json: bool) -> None:
     """Withdraw every VIP, and go on forwarding. This lasts across restarts."""
-    _report(daemon_to_change().drain_node(), as_json)
+    _report(daemon_to_change().drain_node(force), as_json)
 
 
 @node.command()

@@ -16,6 +16,7 @@ import tomlkit
 
 from lbctl.config import schema
 from lbctl.config.schema import Config
+from lbctl.config.text import parse_toml
 
 Table = MutableMapping[str, Any]
 
@@ -87,11 +88,19 @@ class Draft:
     def text_of(self, name: str) -> str | None:
         return None if self._whole else self._by_service[name].text
 
+    @property
+    def text(self) -> str:
+        return "".join(block.text for block in self._blocks)
+
+    def is_changed(self, name: str) -> bool:
+        return name in self._changed
+
     def finish(self, source: str) -> tuple[str, Config]:
         """The new text and what it means. Raises ConfigError if that is not valid."""
-        text, config = "".join(block.text for block in self._blocks), self._config
+        text, config = self.text, self._config
         if self._whole:
-            return text, schema.parse(text, source)
+            tables = parse_toml(text, source).get("service", {})
+            return text, schema.with_services(config, tables, source)
         services: dict[str, object] = {}
         for block in self._blocks:
             if block.service in self._changed:

@@ -4,6 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import tomlkit
@@ -92,6 +93,29 @@ class Editor:
                     _update_service(table, dict.fromkeys(table) | values)
             else:
                 self.draft.put_service(name, theirs.text_of(name) or _service_text(name, values))
+
+    def service_texts(self, config: Config, former: Mapping[str, str]) -> dict[str, str]:
+        """A text for each service that stands alone. `config` is what the draft means."""
+        tables = cache(lambda: tomllib.loads(self.draft.text)["service"])
+        texts = {}
+        for name in config.services:
+            if name in former and not self.draft.is_changed(name):
+                texts[name] = former[name]
+            else:
+                table = self.draft.text_of(name) or _service_text(name, tables()[name])
+                texts[name] = table.strip("\n") + "\n"
+        return texts
+
+
+def without_fleet(content: str, config: Config, services: str) -> str:
+    """A file's text with no `[fleet]`, and with `services` in place of its own."""
+    draft = Draft(content, config)
+    for name in config.services:
+        draft.remove_service(name)
+    document = tomlkit.parse(draft.text)
+    document.pop("service", None)
+    del document["fleet"]
+    return tomlkit.dumps(document).rstrip("\n") + "\n\n" + services
 
 
 def _service_text(name: str, values: Values) -> str:

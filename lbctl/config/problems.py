@@ -39,6 +39,8 @@ def problem(path: KeyPath, value: object, remedy: str) -> str:
     if secret or _holds_table(value):  # a table may hold a secret, and is long
         return f"{spell(path)}: {remedy}"
     shown = json.dumps(value, default=str)
+    if "@" in shown and ("://" in shown or "etcd" in path):  # a URL may hold a password
+        return f"{spell(path)}: {remedy}"
     return f"{spell(path)} = {shown if len(shown) <= 80 else shown[:77] + '...'}: {remedy}"
 
 

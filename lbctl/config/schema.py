@@ -13,6 +13,7 @@ from lbctl.addresses import Address
 from lbctl.config import text
 from lbctl.config.bgp import Bgp
 from lbctl.config.conflicts import conflicts
+from lbctl.config.fleet import Fleet
 from lbctl.config.node import Flows, Metrics, Node
 from lbctl.config.problems import ConfigError, KeyPath, describe, problem, unknown_key
 from lbctl.config.service import Service
@@ -22,7 +23,7 @@ VERSION = 1
 MAX_SERVICES = 4096
 SERVICE_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}"
 SERVICE_NAME_REMEDY = 'name it with up to 63 letters, digits, "_", "." and "-"'
-TOP_KEYS = ("version", "node", "flows", "metrics", "service", "bgp")
+TOP_KEYS = ("version", "node", "flows", "metrics", "service", "bgp", "fleet")
 
 S = TypeVar("S", bound=Section)
 
@@ -34,6 +35,7 @@ class Config:
     metrics: Metrics
     services: Mapping[str, Service]
     bgp: Bgp | None
+    fleet: Fleet | None = None
 
     @cached_property
     def backend_addresses(self) -> frozenset[Address]:
@@ -60,11 +62,12 @@ def validate(data: Mapping[str, Any], source: str) -> Config:
     flows = _section(Flows, data.get("flows", {}), ["flows"], problems)
     metrics = _section(Metrics, data.get("metrics", {}), ["metrics"], problems)
     bgp = _section(Bgp, data["bgp"], ["bgp"], problems) if "bgp" in data else None
+    fleet = _section(Fleet, data["fleet"], ["fleet"], problems) if "fleet" in data else None
     services = _services(data.get("service", {}), problems)
     problems.extend(conflicts(services))
     if problems or not (node and flows and metrics):
         raise ConfigError(source, problems)
-    return Config(node, flows, metrics, services, bgp)
+    return Config(node, flows, metrics, services, bgp, fleet)
 
 
 def require_version(data: Mapping[str, Any], source: str) -> None:

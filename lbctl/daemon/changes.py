@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Terms:
     force: bool = False
     dry_run: bool = False
     by_root: bool = True
+    user: str = "root"
 
 
 def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bool) -> None:
@@ -45,8 +46,11 @@ class Changes:
     def __init__(self, balancer: Balancer, path: Path, content: bytes) -> None:
         self._balancer, self.path = balancer, path
         self._content = content  # of the file, when it was last applied
-        self._lock = asyncio.Lock()
-        self._worker = Worker("configuration")
+        self.written = balancer.declared  # what that content means
+        self.holds_revision = False  # the services that run are a fleet's, and not the file's
+        self.after_reload: Callable[[], Awaitable[None]] | None = None
+        self.lock = asyncio.Lock()
+        self.worker = Worker("configuration")
         self.last_reload = ReloadStatus(at=time.time(), error=None)
         self.applied = asyncio.Event()
 
@@ -56,11 +60,14 @@ class Changes:
         except OSError:
             return False
 
+    def text(self) -> str:
+        return text.decode(self._content, self.path)
+
     async def reload(self, terms: Terms) -> Outcome:
-        async with self._lock:
+        async with self.lock:
             try:
-                content, config = await self._worker.run(self._read)
-                outcome = await self._change(config, terms, None)
+                content, written = await self.worker.run(self._read)
+                outcome = await self._change(self._to_run(written), terms, None)
             except LbctlError as error:
                 if not terms.dry_run:
                     self.last_reload = ReloadStatus(at=time.time(), error=str(error))
@@ -69,39 +76,93 @@ class Changes:
             if not terms.dry_run:
                 self._content, self.last_reload = content, ReloadStatus(at=time.time(), error=None)
                 log.info("reloaded %s", self.path, extra={"kind": "reload"})
+                await self._now_written(written)
             return outcome
 
     async def edit(self, operation: Callable[[Editor], None], terms: Terms) -> Outcome:
-        async with self._lock:
-            if not await self._worker.run(self.file_is_applied):
-                raise self._edited_by_hand()
-            content, config = await self._worker.run(self._draft, operation)
-            return await self._change(config, terms, content)
+        def draft() -> tuple[str, Config]:
+            if self.written.fleet:
+                raise LbctlError("this balancer has just joined a fleet; try again")
+            editor = Editor(self.text(), self._balancer.declared)
+            operation(editor)
+            return editor.draft.finish(str(self.path))
+
+        return await self._edit(draft, terms)
+
+    async def rewrite(self, rewrite: Callable[[str], str], terms: Terms) -> Outcome:
+        """An edit that may reach beyond the services."""
+
+        def draft() -> tuple[str, Config]:
+            edited = rewrite(self.text())
+            return edited, self._familiar(schema.parse(edited, str(self.path)))
+
+        return await self._edit(draft, terms)
+
+    async def review(
+        self, config: Config, terms: Terms, source: object, edited: bool = True
+    ) -> list[ServiceChange]:
+        """Raises unless the change may be made. This and `enact` need the lock."""
+        self._permit(config, terms, source, edited)
+        self._balancer.vet(config)
+        return await self.describe(config, terms.dry_run)
+
+    async def enact(self, config: Config, changes: list[ServiceChange]) -> None:
+        try:
+            await self._balancer.configure(config)
+        except OSError as error:
+            raise LbctlError(f"the change cannot be applied: {error.strerror}") from None
+        self.applied.set()
+        for change in changes[:_MOST_LOGGED]:
+            summary = "; ".join(change["details"][:_MOST_LOGGED])
+            extra = {"kind": "change", "fields": dict(change)}
+            log.info("service %s %s: %s", change["service"], change["change"], summary, extra=extra)
 
     async def stop(self) -> None:
         """Waits for the change under way, and lets no other begin."""
-        await self._lock.acquire()
+        await self.lock.acquire()
 
     def _read(self) -> tuple[bytes, Config]:
         content = text.read_bytes(self.path)
         config = schema.parse(text.decode(content, self.path), str(self.path))
-        # Services that have not changed keep their identity, which makes comparing them free.
+        return content, self._familiar(config)
+
+    def _familiar(self, config: Config) -> Config:
+        """Services that have not changed keep their identity, which makes comparing them free."""
         old = self._balancer.declared.services
         services = {n: old[n] if old.get(n) == new else new for n, new in config.services.items()}
-        return content, replace(config, services=services)
+        return replace(config, services=services)
 
-    def _draft(self, operation: Callable[[Editor], None]) -> tuple[bytes, Config]:
-        editor = Editor(text.decode(self._content, self.path), self._balancer.declared)
-        operation(editor)
-        edited, config = editor.draft.finish(str(self.path))
-        if len(content := text.encode_like(edited, self._content)) > text.MAX_FILE_BYTES:
-            raise LbctlError(f"{self.path} would grow past {text.MAX_FILE_BYTES >> 20} MiB")
-        return content, config
+    def _to_run(self, written: Config) -> Config:
+        running = self._balancer.declared.services
+        if not written.fleet or not self.holds_revision:
+            return written
+        if written.services not in ({}, running, self.written.services):
+            raise LbctlError(
+                f"{self.path}: with [fleet], the services live in etcd; delete them here, "
+                f"or give them to the whole fleet with: lbctl apply {self.path}"
+            )
+        return replace(written, services=running)
+
+    async def _now_written(self, written: Config) -> None:
+        self.written = written
+        if self.after_reload:
+            await self.after_reload()
+
+    async def _edit(self, draft: Callable[[], tuple[str, Config]], terms: Terms) -> Outcome:
+        async with self.lock:
+            if not await self.worker.run(self.file_is_applied):
+                raise self._edited_by_hand()
+            edited, config = await self.worker.run(draft)
+            content = await self.worker.run(text.encode_like, edited, self._content)
+            if len(content) > text.MAX_FILE_BYTES:
+                raise LbctlError(f"{self.path} would grow past {text.MAX_FILE_BYTES >> 20} MiB")
+            outcome = await self._change(config, terms, content)
+            if outcome["applied"]:
+                await self._now_written(config)
+            return outcome
 
     async def _change(self, config: Config, terms: Terms, content: bytes | None) -> Outcome:
-        self._permit(config, terms, edited=content is not None)
-        self._balancer.vet(config)
-        changes = await self._describe(config, terms.dry_run)
+        changes = await self.review(config, terms, self.path, edited=content is not None)
         if terms.dry_run:
             return Outcome(applied=False, changes=changes)
         # The file comes first: it is the truth, so a daemon that dies here finishes on restart.
@@ -109,30 +170,23 @@ class Changes:
         if content is not None:
             await self._store(content)
         try:
-            await self._balancer.configure(config)
-        except BaseException as error:
+            await self.enact(config, changes)
+        except BaseException:
             with contextlib.suppress(LbctlError):
                 await self._store(before)
-            if isinstance(error, OSError):
-                raise LbctlError(f"the change cannot be applied: {error.strerror}") from None
             raise
-        self.applied.set()
-        for change in changes[:_MOST_LOGGED]:
-            summary = "; ".join(change["details"][:_MOST_LOGGED])
-            extra = {"kind": "change", "fields": dict(change)}
-            log.info("service %s %s: %s", change["service"], change["change"], summary, extra=extra)
         return Outcome(applied=True, changes=changes)
 
     async def _store(self, content: bytes) -> None:
         if content == self._content:
             return
         try:
-            await self._worker.run(files.replace_if_unchanged, self.path, self._content, content)
+            await self.worker.run(files.replace_if_unchanged, self.path, self._content, content)
         except files.ChangedMeanwhile:
             raise self._edited_by_hand() from None
         self._content = content
 
-    def _permit(self, config: Config, terms: Terms, edited: bool) -> None:
+    def _permit(self, config: Config, terms: Terms, source: object, edited: bool) -> None:
         old = self._balancer.declared
         for key in _FIXED_KEYS:
             if getattr(old.node, key) != getattr(config.node, key):
@@ -141,14 +195,14 @@ class Changes:
                     "put it back, or stop the daemon and start it again"
                 )
         sizes = {name: len(service.backends) for name, service in old.services.items()}
-        refuse_losses(self.path, sizes, config, terms.force)
+        refuse_losses(source, sizes, config, terms.force)
         if edited and not terms.by_root:
             for name, service in config.services.items():
                 check, former = service.check, old.services.get(name)
                 if check and check.type == "command" and check != (former and former.check):
                     raise LbctlError("a command check runs as root, so only root may set one")
 
-    async def _describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
+    async def describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
         """Working out the shares builds every table twice more, so only a dry run does."""
         balancer = self._balancer
         old, current = balancer.declared, dict(balancer.memberships)
@@ -170,7 +224,7 @@ class Changes:
             for name in {**old.services, **config.services}
             if reseeded or not same(old.services.get(name), config.services.get(name))
         ]
-        return await self._worker.run(list, map(describe, names))
+        return await self.worker.run(list, map(describe, names))
 
     def _edited_by_hand(self) -> LbctlError:
         return LbctlError(

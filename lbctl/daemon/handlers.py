@@ -15,6 +15,7 @@ from lbctl.daemon import explain, flows, metrics, openapi
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.capture import Capturer, Wanted, parse_verdicts
 from lbctl.daemon.changes import Changes, Terms
+from lbctl.daemon.fleet import Fleet
 from lbctl.daemon.logs import Events
 from lbctl.daemon.reports import Reports
 from lbctl.daemon.upkeep import Upkeep
@@ -32,6 +33,7 @@ class Call:
     query: Any  # the route's query model
     body: Mapping[str, Any]
     by_root: bool
+    user: str | None = None  # for the fleet's history
 
     @property
     def service(self) -> str:
@@ -50,15 +52,18 @@ class Call:
 
     @property
     def terms(self) -> Terms:
-        return Terms(self.body.get("force", False), self.body.get("dry_run", False), self.by_root)
+        force, dry_run = self.body.get("force", False), self.body.get("dry_run", False)
+        user = self.user or ("root" if self.by_root else "a member of node.api_group")
+        return Terms(force, dry_run, self.by_root, user)
 
 
 class Handlers:
     """A handler returns its answer, or yields the pieces of a stream."""
 
-    def __init__(self, balancer: Balancer, changes: Changes, upkeep: Upkeep) -> None:
+    def __init__(self, balancer: Balancer, changes: Changes, upkeep: Upkeep, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._balancer, self._changes, self._upkeep = balancer, changes, upkeep
-        self.reports = Reports(balancer, changes, upkeep)
+        self.reports = Reports(balancer, changes, upkeep, fleet)
         self._capturer = Capturer(balancer)
         self._events = Events()
         log.addHandler(self._events)
@@ -67,8 +72,8 @@ class Handlers:
         return await self._status(call.query.brief)
 
     async def metrics(self) -> bytes:
-        status = await self._status(brief=False)
-        return await asyncio.to_thread(metrics.render, status, self._balancer.monitor)
+        status, fleet = await self._status(brief=False), self._fleet.status()
+        return await asyncio.to_thread(metrics.render, status, self._balancer.monitor, fleet)
 
     async def services(self, call: Call) -> list[types.ServiceStatus]:
         return (await self._status(brief=False))["services"]
@@ -83,7 +88,9 @@ class Handlers:
         async with self._balancer.lock:
             edits.require_backend(self._balancer.config, call.service, call.address)
             member = members.ids[members.service_ids[call.service]][call.address]
-        return types.OpenFlows(flows=census.open_flows[member])
+        elsewhere, doubt = await self._fleet.flows_elsewhere(call.service, call.address)
+        here = census.open_flows[member]
+        return types.OpenFlows(flows=here + elsewhere, here=here, incomplete=doubt)
 
     async def add_service(self, call: Call) -> types.Outcome:
         return await self._edit(call, lambda e: e.add_service(call.service, call.values))
@@ -109,7 +116,7 @@ class Handlers:
 
     async def apply(self, call: Call) -> types.Outcome:
         text, source = call.body["text"], call.body.get("source", "request")
-        return await self._edit(call, lambda editor: editor.replace_services(text, source))
+        return await self._edit(call, lambda e: e.replace_services(text, source), whole=True)
 
     async def reload(self, call: Call) -> types.Outcome:
         return await asyncio.shield(self._changes.reload(call.terms))
@@ -150,7 +157,7 @@ class Handlers:
             raise LbctlError(
                 "there is no [bgp] table, so no routes to withdraw; change the router's"
             )
-        if not await asyncio.shield(self._set_drained(True)):
+        if not await asyncio.shield(self._drain(call.terms.force)):
             raise LbctlError("the drain is stored, but ExaBGP has not confirmed it; see: lbctl bgp")
         await asyncio.sleep(bgp.converge)
         return self.reports.bgp()
@@ -158,6 +165,25 @@ class Handlers:
     async def resume(self, call: Call) -> types.BgpStatus:
         await asyncio.shield(self._set_drained(False))
         return self.reports.bgp()
+
+    async def fleet(self, call: Call) -> types.FleetStatus:
+        return self._fleet.status()
+
+    async def fleet_history(self, call: Call) -> list[types.FleetRevision]:
+        return await self._fleet.history()
+
+    async def fleet_export(self, call: Call) -> types.FleetExport:
+        return await self._fleet.export(call.query.revision)
+
+    async def fleet_rollback(self, call: Call) -> types.Outcome:
+        services = self._fleet.require_member().services
+        return await asyncio.shield(services.roll_back(call.body.get("revision"), call.terms))
+
+    async def fleet_push(self, call: Call) -> types.Outcome:
+        return await asyncio.shield(self._fleet.require_member().services.push(call.terms))
+
+    async def fleet_leave(self, call: Call) -> types.Outcome:
+        return await asyncio.shield(self._fleet.leave(call.terms))
 
     async def openapi(self, call: Call) -> dict[str, Any]:
         return await asyncio.to_thread(openapi.describe)
@@ -168,9 +194,15 @@ class Handlers:
         status["services"] = await asyncio.to_thread(list, snapshot.services(brief))
         return status
 
-    async def _edit(self, call: Call, operation: Callable[[Editor], None]) -> types.Outcome:
+    async def _edit(
+        self, call: Call, operation: Callable[[Editor], None], whole: bool = False
+    ) -> types.Outcome:
         """Once begun, a change is finished even if its caller goes away."""
-        return await asyncio.shield(self._changes.edit(operation, call.terms))
+        return await asyncio.shield(self._fleet.edit(operation, call.terms, whole))
+
+    async def _drain(self, force: bool) -> bool:
+        async with self._fleet.stepping_out(force):
+            return await self._set_drained(True)
 
     async def _set_drained(self, drained: bool) -> bool:
         balancer, announcer = self._balancer, self._balancer.announcer

@@ -18,6 +18,7 @@ from lbctl.daemon import logs, systemd
 from lbctl.daemon.access import socket_path
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes, Terms, refuse_losses
+from lbctl.daemon.fleet import Fleet
 from lbctl.daemon.handlers import Handlers
 from lbctl.daemon.network import Network
 from lbctl.daemon.reports import generic_mode_warning
@@ -73,14 +74,16 @@ def _tune_interpreter() -> None:
 async def _serve(
     path: Path, content: bytes, config: Config, datapath: DataPath, force: bool
 ) -> None:
-    members, inherited = datapath.writer.members, datapath.writer.live_services()
-    sizes = {name: sum(1 for _ in members.listed(number)) for name, number in inherited.items()}
-    refuse_losses(path, sizes, config, force)
-    log.info("lbctl %s starting%s", __version__, ", adopting the data path" if inherited else "")
-
     balancer = Balancer(config, datapath, await Network.open())
     changes, upkeep = Changes(balancer, path, content), Upkeep(balancer)
-    server = Server(Handlers(balancer, changes, upkeep))
+    fleet = Fleet(balancer, changes, upkeep)
+    config = await fleet.first_config()
+    members, inherited = datapath.writer.members, datapath.writer.live_services()
+    sizes = {name: sum(1 for _ in members.listed(number)) for name, number in inherited.items()}
+    refuse_losses(path, sizes, config, force or changes.holds_revision)
+    log.info("lbctl %s starting%s", __version__, ", adopting the data path" if inherited else "")
+
+    server = Server(Handlers(balancer, changes, upkeep, fleet))
     ending, hangup = _catch_signals()
     # Routes that the last daemon left must not lapse while a large configuration is programmed.
     balancer.vet(config)
@@ -89,25 +92,28 @@ async def _serve(
     await balancer.configure(config)
     if warning := generic_mode_warning(balancer):
         log.warning("%s", warning, extra={"kind": "node"})
-    await server.start(config)
+    await fleet.follow_settings(starting=True)
 
     jobs: list[Coroutine[None, None, None]] = [
         balancer.reconcile(),
         balancer.network.follow(balancer.touch),
         *(upkeep.beat(), upkeep.sweep(), upkeep.save()),
         _reload_on_hangup(changes, hangup),
-        _follow_settings(changes, balancer, server),
     ]
     tasks: list[asyncio.Future[Any]] = [ending, vouching, *map(asyncio.create_task, jobs)]
+    await fleet.settle()
+    await server.start(balancer.config)
+    tasks.append(asyncio.create_task(_follow_settings(changes, balancer, server)))
     systemd.notify("READY=1")
-    log.info("ready (services: %d)", len(config.services))
-    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    log.info("ready (services: %d)", len(balancer.config.services))
+    done, _ = await asyncio.wait([*tasks, fleet.failure], return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()  # a job that has failed ends the daemon, as a crash would
 
     systemd.notify("STOPPING=1")
     await changes.stop()
-    await _leave(balancer, restarting=ending.result() == signal.SIGUSR2)
+    restarting = ending.result() == signal.SIGUSR2
+    await asyncio.gather(fleet.close(parting=not restarting), _leave(balancer, restarting))
     balancer.monitor.stop()
     await upkeep.save_now()
     await server.close()

@@ -7,7 +7,7 @@ series of a large site. The tests read them back with promtool.
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
-from lbctl.api.types import BackendStatus, ServiceStatus, Status
+from lbctl.api.types import BackendStatus, FleetStatus, ServiceStatus, Status
 from lbctl.health.monitor import LATENCY_BUCKETS, Monitor
 
 Samples = Iterable[tuple[str, float]]  # each a label set and a value
@@ -22,9 +22,9 @@ def labels(**pairs: object) -> str:
     return "{" + ",".join(f'{name}="{escape(value)}"' for name, value in pairs.items()) + "}"
 
 
-def render(status: Status, monitor: Monitor) -> bytes:
+def render(status: Status, monitor: Monitor, fleet: FleetStatus) -> bytes:
     parts = (_node(status), _flows(status), _services(status["services"]), _checks(monitor))
-    return "".join(text for part in (*parts, _bgp(status)) for text in part).encode()
+    return "".join(text for part in (*parts, _bgp(status), _fleet(fleet)) for text in part).encode()
 
 
 def _family(name: str, meaning: str, samples: Samples) -> str:
@@ -116,6 +116,21 @@ def _checks(monitor: Monitor) -> Iterator[str]:
     for bound, count in zip((*LATENCY_BUCKETS, "+Inf"), counts, strict=True):
         yield f"{name}_bucket{labels(le=bound)} {count}\n"
     yield f"{name}_sum {monitor.latency_sum}\n{name}_count {counts[-1]}\n"
+
+
+def _fleet(fleet: FleetStatus) -> Iterator[str]:
+    """Without a fleet the families have no samples, so that no alert fires."""
+    odd = sum(not balancer["agrees"] for balancer in fleet["balancers"])
+    for name, meaning, value in (
+        ("connected", "Whether etcd is within reach.", fleet["connected"]),
+        ("current", "Whether etcd's revision is one that this balancer runs.", fleet["current"]),
+        ("revision", "The revision that this balancer runs.", fleet["revision"]),
+        ("balancers", "Balancers with a lease.", len(fleet["balancers"])),
+        ("disagreeing_balancers", "Those with another revision or other tables.", odd),
+        ("shared_health", "Whether the health checks are shared.", fleet["shared_health"]),
+        ("isolated", "Whether it withdrew for failing to reach backends.", fleet["isolated"]),
+    ):
+        yield _family(f"fleet_{name}", meaning, [("", value)] if fleet["enabled"] else [])
 
 
 def _bgp(status: Status) -> Iterator[str]:

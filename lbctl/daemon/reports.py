@@ -8,12 +8,14 @@ from lbctl import __version__
 from lbctl.api import types
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes
+from lbctl.daemon.fleet import Fleet
 from lbctl.daemon.snapshot import Snapshot
 from lbctl.daemon.upkeep import Upkeep
 
 
 class Reports:
-    def __init__(self, balancer: Balancer, changes: Changes, upkeep: Upkeep) -> None:
+    def __init__(self, balancer: Balancer, changes: Changes, upkeep: Upkeep, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._balancer, self._changes, self._upkeep = balancer, changes, upkeep
         self.started = time.time()
         self.listener_trouble: str | None = None
@@ -55,7 +57,7 @@ class Reports:
         balancer, changes = self._balancer, self._changes
         yield from (*balancer.warnings(), self._upkeep.save_failure)
         yield from (generic_mode_warning(balancer), balancer.announcer.trouble)
-        yield self.listener_trouble
+        yield from (self.listener_trouble, *self._fleet.warnings())
         if balancer.announcer.drained:
             yield "the node is drained; undo that with: lbctl node resume"
         if not changes.file_is_applied():

@@ -53,6 +53,10 @@ class CaptureQuery(PacketQuery):
     count: _Count = None
 
 
+class RevisionQuery(Section):
+    revision: Annotated[int | None, integer(1, 10**12), _NUMBER] = None
+
+
 @dataclass(frozen=True)
 class Route:
     method: str
@@ -67,6 +71,12 @@ class Route:
 
 def _edit(method: str, path: str, handler: str, summary: str) -> Route:
     return Route(method, path, handler, summary, types.Outcome, body=types.EditRequest)
+
+
+def _fleet(action: str, summary: str, body: object = types.ReloadRequest) -> Route:
+    return Route(
+        "POST", f"/v1/fleet/{action}", f"fleet_{action}", summary, types.Outcome, body=body
+    )
 
 
 _SERVICE = "/v1/services/{service}"
@@ -94,7 +104,27 @@ ROUTES = (
     Route("GET", "/v1/capture", "capture", "Capture packets", bytes, CaptureQuery, media=PCAPNG),
     Route("GET", "/v1/events", "events", "Follow the log", types.Event, media=JSON_LINES),
     Route("GET", "/v1/bgp", "bgp", "Peers and routes", types.BgpStatus),
-    Route("POST", "/v1/node/drain", "drain", "Withdraw every VIP", types.BgpStatus),
+    Route(
+        "POST",
+        "/v1/node/drain",
+        "drain",
+        "Withdraw every VIP",
+        types.BgpStatus,
+        body=types.DrainRequest,
+    ),
     Route("POST", "/v1/node/resume", "resume", "Announce the VIPs again", types.BgpStatus),
+    Route("GET", "/v1/fleet", "fleet", "The fleet's balancers", types.FleetStatus),
+    Route("GET", "/v1/fleet/history", "fleet_history", "Revisions", list[types.FleetRevision]),
+    Route(
+        "GET",
+        "/v1/fleet/export",
+        "fleet_export",
+        "A revision's services",
+        types.FleetExport,
+        RevisionQuery,
+    ),
+    _fleet("rollback", "Bring back a revision's services", types.RollbackRequest),
+    _fleet("push", "Put this balancer's services in etcd"),
+    _fleet("leave", "Move the services to the file, and leave the fleet"),
     Route("GET", "/v1/openapi.json", "openapi", "This description", dict[str, object]),
 )

@@ -52,3 +52,18 @@ def after_failure(standing: Standing, check: Check, cause: str, now: float) -> S
     steady = now - standing.since > max(STEADY_SECONDS, STEADY_INTERVALS * check.interval)
     flaps = standing.flaps + 1 if standing.recovered and not steady else 0
     return Standing("down", now, cause, flaps, True, standing.health == "up", streak)
+
+
+def is_firsthand(standing: Standing, check: Check) -> bool:
+    """Whether the latest probes bear the health out. It may have been inherited."""
+    if standing.health == "up":
+        return standing.streak > 0
+    return standing.streak < 0 or standing.streak >= check.rise
+
+
+def after_verdict(standing: Standing, health: Health, reason: str, now: float) -> Standing:
+    """For a verdict of the fleet's, whose checkers have already counted rise, fall and flaps."""
+    if health == standing.health:
+        return standing._replace(reason=reason)
+    recovered = "down" in (health, standing.health)
+    return Standing(health, now, reason, 0, recovered, fell=standing.health == "up")

@@ -42,6 +42,11 @@ class Monitor:
         self.results: Counter[str] = Counter({"pass": 0, "fail": 0, "inconclusive": 0})
         self.latencies = [0] * (len(LATENCY_BUCKETS) + 1)
         self.latency_sum = 0.0
+        # For a fleet, which shares the checks.
+        self.watches = self._watches.values()
+        self.generation = 0
+        self.on_configure: Callable[[], None] | None = None
+        self.on_round: Callable[[Watch, Standing], None] | None = None
 
     def standings(self, name: str, service: Service, former_name: str | None = None) -> Standings:
         """As they are, or as they would be under a new definition of the service."""
@@ -78,6 +83,15 @@ class Monitor:
                 self._watches.pop(watch.subject).stop()
         self._services, self._remembered = services, {}
         self._stalls.run(bool(self._watches))
+        if former or any(standings.values()):
+            self.generation += 1
+            if self.on_configure:
+                self.on_configure()
+
+    def impose(self, watch: Watch, verdict: Standing | None) -> None:
+        """With None, the watch's own probes decide again."""
+        before, watch.verdict = watch.standing, verdict
+        self._tell(watch, before)
 
     def stop(self) -> None:
         for watch in self._watches.values():
@@ -95,7 +109,9 @@ class Monitor:
         return self._remembered.get(name, {}).get(subject.backend) or Standing(since=time.time())
 
     def _report(self, watch: Watch, before: Standing, seconds: float) -> None:
-        now = watch.standing
+        now = watch.own
+        if self.on_round:
+            self.on_round(watch, before)
         if watch.obstacle:
             self._log_obstacle(watch, watch.obstacle)
         if now is before:
@@ -104,6 +120,11 @@ class Monitor:
         self.results["pass" if now.streak > 0 else "fail"] += 1
         self.latencies[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += 1
         self.latency_sum += seconds
+        if not watch.verdict:
+            self._tell(watch, before)
+
+    def _tell(self, watch: Watch, before: Standing) -> None:
+        now = watch.standing
         if now.health != before.health or now.confirmed != before.confirmed:
             self._on_change(watch.services)
         if now.health != before.health:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -42,37 +43,63 @@ class Surroundings:
 
 
 class Watch:
-    __slots__ = ("_around", "_next", "_offset", "obstacle", "services", "standing", "subject")
+    __slots__ = (
+        *("_around", "_next", "_offset", "fruitless", "obstacle"),
+        *("own", "pace", "services", "subject", "verdict"),
+    )
 
     def __init__(
         self, subject: Subject, standing: Standing, around: Surroundings, crowd: int
     ) -> None:
         """Starts are staggered; the first result comes within a second unless `crowd` is large."""
-        self.subject, self.standing, self._around = subject, standing, around
+        self.subject, self._around = subject, around
+        self.own = standing  # by this balancer's probes
+        self.verdict: Standing | None = None  # the fleet's
+        self.pace = 1  # intervals from a pass to the next probe; 0 while others do the probing
+        self.fruitless = 0  # rounds in a row with no result
         self.services: list[str] = []
         self.obstacle: str | None = None  # why the last round could not probe some VIP
         self._offset = 0
-        interval = subject.check.interval
-        wait = random.uniform(0, min(interval, max(1, crowd / _FIRST_PROBES_A_SECOND)))
         self._next: asyncio.TimerHandle | asyncio.Task[None]
-        self._next = asyncio.get_running_loop().call_later(wait, self._start, True)
+        self._begin(max(1, crowd / _FIRST_PROBES_A_SECOND))
+
+    @property
+    def standing(self) -> Standing:
+        return self.verdict or self.own
+
+    def set_pace(self, pace: int) -> None:
+        before, self.pace = self.pace, pace
+        if not pace:
+            self.stop()
+            self.obstacle, self.fruitless = None, 0
+        elif not before or (pace == 1 and before > 1):
+            self.stop()
+            self.own = self.own if before else self.standing._replace(streak=0)
+            self._begin(math.inf if pace == 1 else 1)
 
     def stop(self) -> None:
         self._next.cancel()
+
+    def _begin(self, within: float) -> None:
+        wait = random.uniform(0, min(self.subject.check.interval, within))
+        self._next = asyncio.get_running_loop().call_later(wait, self._start, True)
 
     def _start(self, first: bool = False) -> None:
         self._next = asyncio.create_task(self._round(first))
 
     async def _round(self, first: bool) -> None:
         loop, check = asyncio.get_running_loop(), self.subject.check
-        began, before = loop.time(), self.standing
+        began, before = loop.time(), self.own
         try:
             self._conclude(await self._probe_some())
+            self.fruitless = self.fruitless + 1 if self.own is before else 0
             self._around.report(self, before, loop.time() - began)
         except Exception:
             log.exception("the check of %s failed unexpectedly", self.subject.backend)
         # The second probe spreads the watches over the whole of a long interval.
         spread = random.uniform(0.1, 1) if first and check.interval > 1 else 1
+        if self.own.streak > 0:
+            spread *= self.pace
         # Probes that are due at nearly the same time share one waking of the loop.
         grid = min(_GRID_SECONDS, check.interval / 10)
         self._next = loop.call_at(
@@ -117,9 +144,9 @@ class Watch:
         check, now = self.subject.check, time.time()
         self.obstacle = next((str(r) for r in results if isinstance(r, Inconclusive)), None)
         if failure := next((r for r in results if isinstance(r, Unhealthy)), None):
-            self.standing = health.after_failure(self.standing, check, str(failure), now)
+            self.own = health.after_failure(self.own, check, str(failure), now)
             return
         if detail := next((r for r in results if isinstance(r, str)), None):
-            self.standing = health.after_pass(self.standing, check, detail, now)
-        if self.standing.health != "down":
+            self.own = health.after_pass(self.own, check, detail, now)
+        if self.own.health != "down":
             self._offset = (self._offset + VIPS_A_ROUND) % len(self.subject.vips)

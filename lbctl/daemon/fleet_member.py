@@ -1,0 +1,160 @@
+"""This balancer as a member of a fleet, for as long as its `[fleet]` table stays the same."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Collection, Iterator
+
+from lbctl.addresses import parse_address
+from lbctl.config.fleet import Fleet
+from lbctl.daemon.balancer import Balancer
+from lbctl.daemon.changes import Changes
+from lbctl.daemon.fleet_view import Portrait
+from lbctl.daemon.held_revision import HeldRevision
+from lbctl.daemon.shared_services import SharedServices
+from lbctl.daemon.upkeep import Upkeep
+from lbctl.errors import LbctlError
+from lbctl.fleet import agreement, tally
+from lbctl.fleet.contact import Contact
+from lbctl.fleet.failures import EtcdError
+from lbctl.fleet.jury import Jury
+from lbctl.fleet.roster import ABOUT, About
+from lbctl.fleet.tally import Tally
+
+_REPORT_SECONDS = 0.2
+_DISPUTE_SECONDS = 1
+_CAMPS_SHOWN = 4
+_DRAIN_ATTEMPTS = 4
+_FORCE = "if that is meant, add --force"
+
+log = logging.getLogger("lbctl")
+
+
+class Member:
+    def __init__(
+        self,
+        settings: Fleet,
+        balancer: Balancer,
+        changes: Changes,
+        upkeep: Upkeep,
+        held: HeldRevision,
+        portrait: Portrait,
+    ) -> None:
+        self._balancer, self._upkeep, self._held, self._portrait = balancer, upkeep, held, portrait
+        self.contact = Contact(settings, balancer.interface)
+        self.services = SharedServices(self.contact, held, changes)
+        self.jury = Jury(self.contact, balancer.monitor, self._withdraw)
+        self.tally = Tally(self.contact, self._count)
+        self._draining = False
+        self._tables_due: float | None = None
+        self._lost: bool | None = None
+
+    async def run(self) -> None:
+        contact = self.contact
+        async with asyncio.TaskGroup() as group:
+            for job in (self._report(), contact.mirror.run(), contact.presence.run()):
+                group.create_task(job)
+            for job in (self.services.follow(), self.services.sweep()):
+                group.create_task(job)
+            for job in (self.jury.run(), self.tally.run()):
+                group.create_task(job)
+
+    def about(self) -> About:
+        return self._portrait.about(
+            self.contact.identity, self._draining, self.jury.blind, self.services.trouble
+        )
+
+    def warnings(self) -> Iterator[str]:
+        running = f"revision {self._held.number}" if self._held.revision else "its file's services"
+        if trouble := self.contact.trouble:
+            yield f"{trouble}; this balancer goes on with {running}"
+        if trouble := self.services.trouble:
+            yield f"{trouble.splitlines()[0]}; this balancer goes on with {running}"
+
+    @contextlib.asynccontextmanager
+    async def stepping_out(self) -> AsyncIterator[None]:
+        """Refuses unless another balancer stays in. Each says that it is going before it looks at
+        the others, so two that drain at once cannot rely on each other."""
+        try:
+            for _ in range(_DRAIN_ATTEMPTS):
+                await self._declare(draining=True)
+                if self._has_stand_in():
+                    yield
+                    return
+                await self._declare(draining=False)
+                await asyncio.sleep(random.uniform(0.05, 0.3))
+            raise LbctlError(f"no other balancer of the fleet would take the traffic; {_FORCE}")
+        except EtcdError as error:
+            raise LbctlError(f"this may be the last balancer, and {error}; {_FORCE}") from None
+        finally:
+            self._draining = False
+
+    async def _declare(self, draining: bool) -> None:
+        self._draining = draining
+        self.contact.publish(ABOUT, self.about())
+        await self.contact.presence.flush()
+
+    def _has_stand_in(self) -> bool:
+        states = ("announcing", "off") if self.about().bgp == "announcing" else None
+        return any(
+            not (other.drained or other.obstacle) and (not states or other.bgp in states)
+            for name, other in self.contact.roster.members.items()
+            if name != self.contact.name
+        )
+
+    async def _report(self) -> None:
+        while True:
+            self._held.changed.clear()
+            self.contact.publish(ABOUT, about := self.about())
+            self._show_tables(about)
+            self._log_contact()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS):
+                    await self._held.changed.wait()
+
+    def _show_tables(self, about: About) -> None:
+        """Every service's digest is a lot to send to all, so one balancer speaks for those that
+        agree with it, and only in a disagreement that lasts."""
+        contact, now = self.contact, time.monotonic()
+        members = contact.roster.members
+        if len({each.digest for each in members.values()}) < 2:
+            self._tables_due = None
+            contact.publish(agreement.TABLES, None)
+        elif self._tables_due is None:
+            self._tables_due = now + _DISPUTE_SECONDS
+        elif now >= self._tables_due:
+            self._tables_due = now + _DISPUTE_SECONDS
+            shown = {digest for _, digest in agreement.camps(members)[:_CAMPS_SHOWN]}
+            alike = [name for name, each in members.items() if each.digest == about.digest]
+            speaks = about.digest in shown and contact.name == min(alike, default=None)
+            contact.publish(agreement.TABLES, self._portrait.tables() if speaks else None)
+
+    def _log_contact(self) -> None:
+        contact, extra = self.contact, {"kind": "fleet"}
+        if contact.presence.joined and not contact.trouble:
+            if self._lost is not False:
+                log.info("in the fleet as %s", contact.name, extra=extra)
+            self._lost = False
+        elif not self._lost and (trouble := contact.presence.trouble):
+            log.warning("out of touch with the fleet: %s", trouble, extra=extra)
+            self._lost = True
+
+    def _withdraw(self, reason: str | None) -> None:
+        if reason:
+            self._balancer.node_obstacles["fleet"] = reason
+        else:
+            self._balancer.node_obstacles.pop("fleet", None)
+        self._balancer.touch()
+        self._held.changed.set()
+
+    async def _count(self, wanted: Collection[tally.Member]) -> tuple[int, dict[tally.Member, int]]:
+        revision, counts = self._held.number, dict.fromkeys(wanted, 0)
+        census, members = await self._upkeep.census(), self._balancer.datapath.writer.members
+        async with self._balancer.lock:
+            for service, address in wanted:
+                with contextlib.suppress(KeyError, ValueError):  # it has no such backend
+                    member = members.ids[members.service_ids[service]][parse_address(address)]
+                    counts[service, address] = census.open_flows[member]
+        return revision, counts

@@ -1,0 +1,94 @@
+"""Describes this balancer to the fleet, and the fleet in the API's terms."""
+
+import time
+from collections.abc import Mapping
+
+from lbctl import __version__
+from lbctl.api import types
+from lbctl.daemon.balancer import Balancer
+from lbctl.daemon.held_revision import HeldRevision
+from lbctl.fleet import agreement
+from lbctl.fleet.agreement import Digests, Tables
+from lbctl.fleet.roster import About, one_line
+
+
+class Portrait:
+    def __init__(self, balancer: Balancer, held: HeldRevision) -> None:
+        self._balancer, self._held = balancer, held
+        self._digests, self._started = Digests(), time.time()
+
+    def tables(self) -> Tables:
+        plans = {name: each.plan for name, each in self._balancer.memberships.items()}
+        return self._digests.update(plans, self._balancer.config.node.hash_seed)
+
+    def about(
+        self,
+        identity: str = "",
+        draining: bool = False,
+        blind: bool = False,
+        trouble: str | None = None,
+    ) -> About:
+        balancer = self._balancer
+        return About(
+            identity=identity,
+            release=__version__,
+            started=self._started,
+            revision=self._held.number,
+            digest=self.tables().digest,
+            hash_seed=balancer.config.node.hash_seed,
+            bgp=_in_a_word(balancer.announcer.speaker.status(balancer.announcer.drained)),
+            drained=draining or balancer.announcer.drained,
+            blind=blind,
+            obstacle=one_line(
+                balancer.obstacle or next(iter(balancer.node_obstacles.values()), None)
+            ),
+            trouble=one_line(trouble or balancer.write_failure),
+        )
+
+
+def _in_a_word(bgp: types.BgpStatus) -> str:
+    if not bgp["enabled"]:
+        return "off"
+    if not any(peer["state"] == "established" for peer in bgp["peers"]):
+        return "down"
+    return "announcing" if any(route["announced"] for route in bgp["routes"]) else "withdrawn"
+
+
+def balancers(
+    members: Mapping[str, About], tables: Mapping[str, Tables]
+) -> list[types.FleetBalancer]:
+    """`tables` holds those that are known, by their digest."""
+    norm = agreement.camps(members)[0]
+    model = next(about for about in members.values() if agreement.stance(about) == norm)
+    differences = {
+        digest: agreement.differences(tables[model.digest], each)
+        for digest, each in tables.items()
+        if model.digest in tables and digest != model.digest
+    }
+    return [
+        types.FleetBalancer(
+            name=name,
+            release=about.release,
+            started=about.started,
+            revision=about.revision,
+            bgp=about.bgp,
+            drained=about.drained,
+            digest=about.digest,
+            agrees=agreement.stance(about) == norm,
+            differences=differences.get(about.digest, {}),
+            note=_note(about, model, differences.get(about.digest, {})),
+        )
+        for name, about in sorted(members.items())
+    ]
+
+
+def _note(about: About, model: About, differences: Mapping[str, object]) -> str:
+    notes = [about.trouble, about.obstacle]
+    if about.hash_seed != model.hash_seed:
+        notes.append("its node.hash_seed differs")
+    elif about.revision != model.revision:
+        notes.append(f"it has not applied revision {model.revision}")
+    elif about.digest != model.digest:
+        names = [*list(differences)[:3], *["..."] * (len(differences) > 3)]
+        notes.append(f"its tables differ{': ' * bool(names)}{', '.join(names)}")
+    return "; ".join(filter(None, notes))

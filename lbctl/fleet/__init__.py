@@ -1,0 +1,1 @@
+"""What balancers share through etcd: the services, who is alive, and health verdicts."""

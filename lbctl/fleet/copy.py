@@ -1,0 +1,42 @@
+"""The last good revision, on this balancer's disk, for a start without etcd."""
+
+import json
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+from lbctl import files
+from lbctl.config.node import Node
+from lbctl.errors import LbctlError
+from lbctl.fleet import revisions
+from lbctl.fleet.revisions import Head, Revision
+
+
+class LocalCopy:
+    """A line with the head, which has the version; a line with the chunks' sizes; the chunks."""
+
+    def __init__(self, node: Node) -> None:
+        self.path = Path(node.state_dir, node.interface, "fleet-revision")
+
+    def load(self) -> Revision | None:
+        try:
+            head, sizes, body = self.path.read_bytes().split(b"\n", 2)
+            chunks = [body[a:b] for a, b in pairwise(accumulate(json.loads(sizes), initial=0))]
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise LbctlError(f"it cannot be read: {error.strerror}") from None
+        except (ValueError, TypeError):
+            raise LbctlError("it is damaged") from None
+        return Revision.assemble(Head.decode(head), {revisions.name_of(c): c for c in chunks})
+
+    def save(self, revision: Revision | None) -> None:
+        try:
+            if revision is None:
+                self.path.unlink(missing_ok=True)
+                return
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise LbctlError(f"cannot write {self.path}: {error.strerror}") from None
+        chunks = revision.chunks.values()
+        sizes = json.dumps(list(map(len, chunks))).encode()
+        files.write(self.path, b"\n".join([revision.head.encode(), sizes, b"".join(chunks)]))
