@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from aiohttp import web
 
 from lbctl.api import types
-from lbctl.daemon.handlers import Handlers
+from lbctl.daemon.handlers import Call, Handlers
 from lbctl.daemon.snapshot import Snapshot
 
 _FILES = {
@@ -96,18 +96,23 @@ class Page:
         reports = self._handlers.reports
         snapshot = await reports.snapshot()
         status = reports.status(snapshot)
-        return _Moment(
-            snapshot, status["time"], await asyncio.to_thread(_summary, snapshot, status)
-        )
+        fleet = await self._handlers.fleet(Call({}, None, {}, by_root=False))
+        overview = await asyncio.to_thread(_summary, snapshot, status, fleet)
+        return _Moment(snapshot, status["time"], overview)
 
 
-def _summary(snapshot: Snapshot, status: types.Status) -> bytes:
-    """With no backends, so that its size does not grow in an outage."""
+def _summary(snapshot: Snapshot, status: types.Status, fleet: types.FleetStatus) -> bytes:
+    """With no backends or digests, so that its size does not grow in an outage."""
     services = [
         {**service, "backends": [], "troubled": sum(map(_troubled, service["backends"]))}
         for service in snapshot.services(brief=True)
     ]
-    return _pack({**status, "host": socket.gethostname(), "services": services})
+    balancers = [
+        {**each, "differences": {}, "differing": len(each["differences"])}
+        for each in fleet["balancers"]
+    ]
+    brief = {**fleet, "tables": {}, "balancers": balancers}
+    return _pack({**status, "host": socket.gethostname(), "services": services, "fleet": brief})
 
 
 def _troubled(backend: types.BackendStatus) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import pwd
 import socket
 import struct
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -133,7 +134,15 @@ async def _read_call(route: Route, request: web.Request) -> Call:
     body = _checked("body", _body_checker(route.body), body) if route.body else {}
     peer = request.get_extra_info("socket")
     _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return Call(request.match_info, query, body, by_root=user in (0, os.geteuid()))
+    return Call(request.match_info, query, body, user in (0, os.geteuid()), _user_name(user))
+
+
+@cache
+def _user_name(user: int) -> str:
+    try:
+        return pwd.getpwuid(user).pw_name
+    except KeyError:
+        return f"user {user}"
 
 
 def _checked(what: str, validate: Callable[[Any], Any], data: object) -> Any:

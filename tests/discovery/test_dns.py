@@ -160,13 +160,14 @@ def test_a_server_that_refuses_one_family_still_gives_the_other(lab):
     wait_for_trouble(balancer, "the AAAA query failed: REFUSED")
 
 
-def test_restarts_and_a_reboot_with_the_server_down_lose_nothing(lab):
+def test_a_restart_and_a_reboot_with_no_good_answer_lose_nothing(lab):
     site, balancer, zone = lab
     connections = [site.client.connect(VIP4) for _ in range(12)]
     owners = [connection.backend() for connection in connections]
     wait_for(lambda: TWO6 in stored(balancer).read_text(), "the set to be stored")
     good = stored(balancer).read_text()
-    zone.stop()
+    zone.serve()
+    wait_for_trouble(balancer, "the answer is empty")
 
     balancer.stop_daemon(signal.SIGKILL)
     stored(balancer).write_text(json.dumps({"version": 2}))  # which leaves only the maps to go by
@@ -175,6 +176,7 @@ def test_restarts_and_a_reboot_with_the_server_down_lose_nothing(lab):
     assert "it has version 2" in balancer.log()
     wait_for(lambda: stored(balancer).read_text() == good, "the set to be stored again")
 
+    zone.stop()
     balancer.stop_daemon()
     shutil.rmtree(balancer.path("/sys/fs/bpf/lbctl"))
     balancer.start_daemon()

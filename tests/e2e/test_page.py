@@ -6,10 +6,11 @@ import signal
 
 import pytest
 
+from lbctl.lab.etcd import Etcd
 from lbctl.lab.host import wait_for
 from lbctl.lab.routers import Bird
 from lbctl.lab.site import VIP4, Site
-from tests.conftest import service
+from tests.conftest import SMALL_TABLES, service
 from tests.e2e.browser import Browser
 from tests.e2e.helpers import CHECK, reached, reload, services
 
@@ -135,3 +136,19 @@ def test_it_says_when_the_daemon_is_gone_and_recovers(lab):
     balancer.configure(USUAL)
     balancer.start_daemon()
     browser.wait_for_text("#verdict", "Forwarding")
+
+
+def test_it_shows_a_fleet_and_who_differs(lab):
+    site, balancer, browser = lab
+    (etcd := Etcd(site)).start()
+    other = site.add_balancer()
+    other.configure("hash_seed = 7\n" + SMALL_TABLES + etcd.table('name = "odd"'))
+    other.launch()
+    reload(balancer, etcd.table('name = "usual"') + USUAL)
+    browser.open(PAGE)
+    browser.wait_for_text("#fleet", "odd")
+    browser.wait_for_text("#agreement", "they disagree")
+    assert sorted(browser.texts("#fleet td:first-child")) == ["odd", "usual (this one)"]
+    assert sorted(browser.texts("#fleet td:nth-child(5)")) == ["agree", "differ"]
+    etcd.kill()
+    browser.wait_for_text("#agreement", "no contact with etcd")

@@ -14,7 +14,6 @@ const seen = {
   services: new Map(),
   detail: null,
   backends: new Map(),
-  fleet: null,
 };
 
 // A service's name needs no escaping, so the fragment is the name.
@@ -69,7 +68,7 @@ function draw() {
   show("bgp", panels.bgp(status));
   show("datapath", panels.datapath(status));
   drawDetail(seen.detail);
-  drawFleet(seen.fleet);
+  drawFleet(status.fleet);
 }
 
 function drawDetail(detail) {
@@ -81,10 +80,10 @@ function drawDetail(detail) {
 }
 
 function drawFleet(report) {
-  byId("fleet-panel").hidden = !report?.enabled;
-  if (!report?.enabled) return;
-  show("agreement", !report.error && panels.agreement(report));
-  show("fleet", report.error ? note(report.error) : panels.fleet(report));
+  byId("fleet-panel").hidden = !report.enabled;
+  if (!report.enabled) return;
+  show("agreement", panels.agreement(report));
+  show("fleet", panels.fleet(report));
 }
 
 async function refresh() {
@@ -100,21 +99,11 @@ async function refresh() {
   draw();
 }
 
-// Apart from the rest, which a slow etcd must not hold up.
-async function refreshFleet() {
+async function poll() {
   try {
-    seen.fleet = await get("fleet.json");
-  } catch (error) {
-    seen.fleet &&= { enabled: seen.fleet.enabled, error: `No answer (${error.message}).` };
-  }
-  drawFleet(seen.fleet);
-}
-
-async function poll(job) {
-  try {
-    if (!document.hidden) await job();
+    if (!document.hidden) await refresh();
   } finally {
-    setTimeout(poll, POLL_MS, job);
+    setTimeout(poll, POLL_MS);
   }
 }
 
@@ -135,5 +124,4 @@ addEventListener("click", ({ target }) => {
   panels.pagers[target.dataset.turn].page += Number(target.value);
   draw();
 });
-poll(refresh);
-poll(refreshFleet);
+poll();

@@ -3,7 +3,7 @@
 import { Pager, age, amount, badge, element, few, note, table } from "./parts.js";
 
 const TONES = new Map([
-  ...["healthy", "up", "established", "announced"].map((word) => [word, "good"]),
+  ...["healthy", "up", "established", "announced", "announcing"].map((word) => [word, "good"]),
   ...["failing", "empty", "down"].map((word) => [word, "bad"]),
 ]);
 const RATES = [
@@ -111,20 +111,26 @@ export function backends(service, history, filter) {
 }
 
 export function agreement(report) {
-  const verdict = report.agree ? badge("good", "tables agree") : badge("bad", "tables differ");
-  return [verdict, element("span", { class: "quiet" }, ` revision ${report.revision}`)];
+  if (!report.connected) return badge("warn", "no contact with etcd; shown as they last were");
+  return report.agree ? badge("good", "all agree") : badge("bad", "they disagree");
 }
 
 export function fleet(report) {
+  const own = element("span", { class: "quiet" }, " (this one)");
+  const differing = (b) => b.differing > 0 && `services that differ: ${b.differing}`;
   const columns = [
-    ["Balancer", "", (b) => b.name],
+    ["Balancer", "", (b) => [b.name, b.name === report.name && own]],
     ["Release", "", (b) => b.release],
     ["Revision", "", (b) => b.revision],
-    ["BGP", "", (b) => [state(b.bgp), b.drained && " ", b.drained && badge("warn", "drained")]],
+    ["BGP", "", (b) => state(b.drained ? "drained" : b.bgp)],
     ["Tables", "", (b) => (b.agrees ? badge("good", "agree") : badge("bad", "differ"))],
+    ["Digest", "address", (b) => b.digest],
+    ["Note", "prose", (b) => b.note || differing(b)],
   ];
   const rows = worstFirst(report.balancers, (b) => !b.agrees);
-  return pagers.fleet.show(rows, (shown) => table(columns, shown));
+  return pagers.fleet.show(rows, (shown) =>
+    table(columns, shown, (b) => (b.name === report.name ? "chosen" : "")),
+  );
 }
 
 export function bgp({ bgp, time }) {

@@ -111,7 +111,7 @@ export function amount(value) {
   if (value === undefined) return "–";
   let power = 0;
   for (; value >= 999.5 && power < 4; power++) value /= 1000;
-  return `${Number(value.toPrecision(3).slice(0, 4))}${["", "k", "M", "G", "T"][power]}`;
+  return `${Number(value.toFixed(value < 99.95 ? 1 : 0))}${["", "k", "M", "G", "T"][power]}`;
 }
 
 export function age(seconds) {
