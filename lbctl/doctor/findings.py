@@ -16,6 +16,7 @@ class Step(StrEnum):
     DAEMON = "daemon"
     LINK = "link"
     ATTACH_MODE = "attach mode"
+    FILTERS = "filters"
     OFFLOADS = "offloads"
     PROBES = "probes"
     NEXT_HOP = "next hop"

@@ -8,8 +8,8 @@ from lbctl.addresses import Address, Prefix
 from lbctl.agent import attachment
 from lbctl.agent.attachment import AgentStatus
 from lbctl.api.client import Client, NoDaemon
-from lbctl.doctor import backend, balancer, host
-from lbctl.doctor.findings import Finding, Step, broken, in_order, ok
+from lbctl.doctor import backend, balancer, filters, host
+from lbctl.doctor.findings import Finding, Step, any_broken, broken, in_order, ok
 from lbctl.errors import LbctlError
 from lbctl.kernel import netlink
 
@@ -44,7 +44,10 @@ def _as_balancer(api: Client, request: Request) -> list[Finding]:
             return []
         detail, _, cure = str(error).partition("; ")
         return [role, broken(Step.DAEMON, detail, cure or "see its log")]
-    return [role, *balancer.examine(api, status, request.service, request.backend)]
+    before = filters.read(request.pin_dir, status["interface"])
+    found = balancer.examine(api, status, request.service, request.backend)
+    after = filters.read(request.pin_dir, status["interface"])
+    return [role, *found, *filters.judge(before, after, any_broken(found))]
 
 
 def _as_backend(agents: list[AgentStatus], request: Request) -> list[Finding]:

@@ -1,5 +1,6 @@
 """The filters of one interface: loaded when they change, and found again in their pins."""
 
+import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,6 +15,8 @@ from lbctl.kernel.bpf import Map, Program
 from lbctl.kernel.chain import Stage
 
 VERSION = 1
+
+log = logging.getLogger("lbctl")
 
 
 class FilterStatus(TypedDict):
@@ -45,7 +48,7 @@ class Installed:
 
 
 class Filters:
-    """One thread at a time may `prepare` or `commit`, and any may ask for the `status`."""
+    """One new configuration at a time is prepared and committed, on any thread."""
 
     def __init__(self, directory: Path) -> None:
         self._note, self._directory = directory / "filter_list", directory / "filters"
@@ -67,6 +70,8 @@ class Filters:
 
     def commit(self, specs: Sequence[Filter], filters: Sequence[Installed]) -> None:
         """Records the filters that are now attached."""
+        if specs is self._specs:
+            return
         records = [each.record for each in filters]
         before = [each.record for each in self.current]
         self.current, self._specs, self._prepared = filters, specs, None
@@ -79,6 +84,8 @@ class Filters:
                 self._directory / r.name for r in records
             }:
                 shutil.rmtree(path)
+            names = ", ".join(f"{each.name} (ID {each.id})" for each in records)
+            log.info("filters: %s", names or "none", extra={"kind": "node"})
 
     def status(self) -> list[FilterStatus]:
         """In the order that they run."""

@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from lbctl.config import schema
+from lbctl.datapath.balancer import DataPath
 from lbctl.filters.installed import Filters
+from lbctl.kernel import netlink
 from lbctl.kernel.bpf import Map
 from lbctl.lab import servers
 from lbctl.lab.host import LBCTL, wait_for
 from lbctl.lab.site import VIP4, VIP6, Site
+from tests.conftest import SMALL_TABLES
 from tests.e2e.helpers import Stream, echoed, refused, services
 from tests.e2e.test_sharing import attach_agent, attached
 from tests.filters.samples import EXAMPLE, UNSAFE, build, function
@@ -147,3 +151,17 @@ def test_a_filter_that_fails_changes_nothing(node, tmp_path):
         assert words in refused(node.host, "reload")
         assert {name: each["id"] for name, each in node.filters().items()} == {"good": before}
         assert not node.passes(11211)
+
+
+def test_filters_go_back_if_the_services_cannot_be_written(site, tmp_path):
+    host = site.add_balancer()
+    host.path(PINS).mkdir(parents=True)
+    host.configure(SMALL_TABLES)
+    plain = schema.load(host.config)
+    host.configure(f'filters = "{build(tmp_path / "one.o", EXAMPLE.read_text())}"\n{SMALL_TABLES}')
+    with host.network():
+        interface = netlink.named(netlink.current_links(), "eth0")
+        (datapath := DataPath(host.path(PINS), plain)).configure(plain, {}, {}, interface)
+        with pytest.raises((AttributeError, TypeError)):
+            datapath.configure(schema.load(host.config), {"no plan": None}, {}, interface)
+    assert (attached(host), datapath.filters.status()) == ("lbctl_balancer", [])
