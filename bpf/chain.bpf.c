@@ -27,13 +27,26 @@ struct {
 	MAP_TYPE(value, u32);
 } counters SEC(".maps");
 
+// The kernel makes a direct jump of a tail call to a constant slot, which spares a retpoline.
+// The compiler would merge such calls into one, if they were written in C.
+INLINE void jump(struct xdp_md *ctx, const u32 slot)
+{
+	asm volatile("r1 = %0; r2 = %1; r3 = %2; call %3"
+	             :
+	             : "r"(ctx), "r"(&stages), "i"(slot), "i"(BPF_FUNC_tail_call)
+	             : "r0", "r1", "r2", "r3", "r4", "r5");
+}
+
 // A tail call replaces only this function, so the stage's verdict is returned to its caller.
 // Were it static, or its result plain, the verifier or the compiler would take it always to pass.
 OUTLINE int run_stage(struct xdp_md *ctx, u32 stage)
 {
 	int verdict = XDP_PASS;
 
-	bpf_tail_call(ctx, &stages, stage);
+#pragma unroll
+	for (u32 slot = 0; slot < MAX_STAGES - 1; slot++)
+		if (slot == stage)
+			jump(ctx, slot);
 	OPAQUE(verdict);
 	return verdict;
 }

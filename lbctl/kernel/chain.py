@@ -76,12 +76,12 @@ def assemble(stages: Sequence[Stage], owners: Sequence[Path]) -> Program:
         return stages[0].program
     array = Map.create("stages", Shape(MapType.PROG_ARRAY, 4, 4, MAX_STAGES))
     counters = Map.create("stages", Shape(MapType.ARRAY_OF_MAPS, 4, 4, MAX_STAGES), new_counters())
-    maps, last = {"stages": array, "counters": counters}, _U32.pack(len(stages) - 1)
-    dispatcher = BpfObject(native.compiled("chain.bpf.o"), maps, last).program("lbctl_chain")
     for index, stage in enumerate(stages):
         array.put(_U32.pack(index), _U32.pack(stage.program.fd))
         if stage.counters:
             counters.put(_U32.pack(index), _U32.pack(stage.counters.fd))
+    maps, last = {"stages": array, "counters": counters}, _U32.pack(len(stages) - 1)
+    dispatcher = BpfObject(native.compiled("chain.bpf.o"), maps, last).program("lbctl_chain")
     for directory in owners:  # the kernel empties an array that no pin or descriptor holds
         array.pin(directory / f"chain_{dispatcher.id}")
     return dispatcher
