@@ -81,3 +81,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No balancer announces {{ $labels.vip }}. See lbctl bgp."
+
+      - alert: LbctlFleetDisagrees
+        expr: lbctl_fleet_disagreeing_balancers > 0 and lbctl_fleet_connected == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Balancers have different tables, so a flow that moves may break. See lbctl fleet.
+
+      - alert: LbctlFleetOutOfTouch
+        expr: lbctl_fleet_connected == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The balancer cannot use etcd, and misses edits. See lbctl fleet.
+
+      - alert: LbctlFleetRevisionRefused
+        expr: lbctl_fleet_current == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The services in etcd are gone, or cannot run on this balancer. See lbctl fleet.
+
+      - alert: LbctlBalancerIsolated
+        expr: lbctl_fleet_isolated == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The balancer has withdrawn, as it cannot reach backends that the others can.

@@ -14,10 +14,12 @@ from lbctl.config import schema, text
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.config.service import same
+from lbctl.daemon.authors import Peer
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
 from lbctl.decide import difference
 from lbctl.errors import LbctlError
+from lbctl.fleet.trust import require_allowed
 
 _FIXED_KEYS = ("interface", "xdp_mode", "pin_dir", "run_dir", "state_dir")
 _MOST_LOGGED = 20
@@ -30,7 +32,7 @@ class Terms:
     force: bool = False
     dry_run: bool = False
     by_root: bool = True
-    user: str = "root"
+    peer: Peer | None = None
 
 
 def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bool) -> None:
@@ -141,6 +143,7 @@ class Changes:
                 f"{self.path}: with [fleet], the services live in etcd; delete them here, "
                 f"or give them to the whole fleet with: lbctl apply {self.path}"
             )
+        require_allowed(running, written, str(self.path))
         return replace(written, services=running)
 
     async def _now_written(self, written: Config) -> None:

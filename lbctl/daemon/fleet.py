@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from lbctl.addresses import Address
@@ -26,8 +25,6 @@ from lbctl.fleet.ledger import Ledger
 
 _FIRST_CONTACT_SECONDS = 1.5
 
-log = logging.getLogger("lbctl")
-
 
 class Fleet:
     """There is one also without `[fleet]`, when it has no member."""
@@ -46,12 +43,8 @@ class Fleet:
         written = self._changes.written
         if not written.fleet:
             return written
-        if config := self.held.restore():
-            return config
-        with contextlib.suppress(LbctlError):  # once the daemon runs, it says what is wrong
-            async with contextlib.aclosing(Etcd(written.fleet)) as etcd:
-                config = await self.held.start_from(Ledger(etcd))
-        return config or written
+        async with contextlib.aclosing(Etcd(written.fleet)) as etcd:
+            return await self.held.start(Ledger(etcd)) or written
 
     async def follow_settings(self, starting: bool = False) -> None:
         """Call it with the lock on changes, or before there can be any."""

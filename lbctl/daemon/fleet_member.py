@@ -94,7 +94,13 @@ class Member:
     async def _declare(self, draining: bool) -> None:
         self._draining = draining
         self.contact.publish(ABOUT, self.about())
-        await self.contact.presence.flush()
+        while True:
+            try:
+                return await self.contact.presence.flush()
+            except EtcdError:
+                if not self.contact.presence.joined:  # which outlasts an election
+                    raise
+                await asyncio.sleep(_REPORT_SECONDS)
 
     def _has_stand_in(self) -> bool:
         states = ("announcing", "off") if self.about().bgp == "announcing" else None
@@ -107,11 +113,14 @@ class Member:
     async def _report(self) -> None:
         while True:
             self._held.changed.clear()
+            began = time.thread_time()
             self.contact.publish(ABOUT, about := self.about())
             self._show_tables(about)
             self._log_contact()
+            # With thousands of VIPs this takes a while, and may have a fiftieth of a core.
+            pause = min(max(_REPORT_SECONDS, 50 * (time.thread_time() - began)), 2)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_REPORT_SECONDS):
+                async with asyncio.timeout(pause):
                     await self._held.changed.wait()
 
     def _show_tables(self, about: About) -> None:

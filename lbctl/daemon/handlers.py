@@ -12,6 +12,7 @@ from lbctl.api import types
 from lbctl.config import edits
 from lbctl.config.edits import Editor
 from lbctl.daemon import explain, flows, metrics, openapi
+from lbctl.daemon.authors import Peer
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.capture import Capturer, Wanted, parse_verdicts
 from lbctl.daemon.changes import Changes, Terms
@@ -33,7 +34,7 @@ class Call:
     query: Any  # the route's query model
     body: Mapping[str, Any]
     by_root: bool
-    user: str | None = None  # for the fleet's history
+    peer: Peer | None = None
 
     @property
     def service(self) -> str:
@@ -53,8 +54,7 @@ class Call:
     @property
     def terms(self) -> Terms:
         force, dry_run = self.body.get("force", False), self.body.get("dry_run", False)
-        user = self.user or ("root" if self.by_root else "a member of node.api_group")
-        return Terms(force, dry_run, self.by_root, user)
+        return Terms(force, dry_run, self.by_root, self.peer)
 
 
 class Handlers:

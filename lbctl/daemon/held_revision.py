@@ -1,12 +1,12 @@
 """The revision of the fleet's services that this balancer runs."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Mapping
 
 from lbctl.api.types import ServiceChange
 from lbctl.config.edits import Editor
-from lbctl.config.problems import problem
 from lbctl.config.schema import Config
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes
@@ -15,6 +15,7 @@ from lbctl.fleet import revisions
 from lbctl.fleet.copy import LocalCopy
 from lbctl.fleet.ledger import Ledger
 from lbctl.fleet.revisions import Head, Revision, Texts
+from lbctl.fleet.trust import require_allowed
 
 log = logging.getLogger("lbctl")
 
@@ -42,23 +43,22 @@ class HeldRevision:
             return self.revision.texts
         return Editor(self._changes.text(), self.config).service_texts(self.config, {})
 
-    def restore(self) -> Config | None:
-        """At the start. The configuration with the services of the copy on disk."""
+    async def start(self, ledger: Ledger) -> Config | None:
+        """The services of the copy on disk, or else etcd's. If the copy is sound but cannot run
+        here, and etcd offers nothing better, the start fails rather than go on without them."""
         try:
-            if revision := self._copy.load():
-                config = self._interpret(revision)
-                self._hold(revision)
-                return config
+            revision = self._copy.load()
         except LbctlError as error:
             log.warning("%s is passed over: %s", self._copy.path, error, extra={"kind": "fleet"})
-        return None
-
-    async def start_from(self, ledger: Ledger) -> Config | None:
-        """At the start, for want of a copy."""
-        if not (entry := (await ledger.basis()).head):
-            return None
-        revision, config = await self.fetch(ledger, Head.decode(entry.value), 0)
-        await self.save(revision)
+            revision = None
+        if not revision:
+            return await self._start_from(ledger)
+        try:
+            config = self._interpret(revision)
+        except LbctlError:
+            if newer := await self._start_from(ledger):
+                return newer
+            raise
         self._hold(revision)
         return config
 
@@ -101,23 +101,14 @@ class HeldRevision:
             if not before:
                 log.error("%s", self.save_failure, extra={"kind": "fleet"})
 
-    def require_allowed(self, config: Config, source: str) -> None:
-        """Being able to write to etcd must not amount to being root on every balancer."""
-        written = self._changes.written
-        own = {getattr(each.check, "command", None) for each in written.services.values()}
-        for name, service in config.services.items():
-            command = getattr(service.check, "command", None)
-            if (
-                command
-                and command not in own
-                and not (written.fleet and written.fleet.allows(command))
-            ):
-                remedy = (
-                    "a command check runs as root, so each balancer's own file must list it in "
-                    "fleet.allow_commands"
-                )
-                where = ["service", name, "check", "command"]
-                raise LbctlError(f"{source}: {problem(where, list(command), remedy)}")
+    async def _start_from(self, ledger: Ledger) -> Config | None:
+        with contextlib.suppress(LbctlError):  # once the daemon runs, it says what is wrong
+            if entry := (await ledger.basis()).head:
+                revision, config = await self.fetch(ledger, Head.decode(entry.value), 0)
+                await self.save(revision)
+                self._hold(revision)
+                return config
+        return None
 
     def _hold(self, revision: Revision | None) -> None:
         self.revision, self._changes.holds_revision = revision, revision is not None
@@ -136,7 +127,7 @@ class HeldRevision:
             self.revision.texts if self.revision else {},
         )
         config = revisions.interpret(revision.texts, self.config, known, source)
-        self.require_allowed(config, source)
+        require_allowed(config.services, self._changes.written, source)
         try:
             self._balancer.vet(config)
         except LbctlError as error:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lbctl.api.types import Outcome, ServiceChange
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
+from lbctl.daemon import authors
 from lbctl.daemon.changes import Changes, Terms
 from lbctl.daemon.held_revision import HeldRevision
 from lbctl.errors import LbctlError
@@ -22,6 +23,7 @@ from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.ledger import Basis
 from lbctl.fleet.revisions import Head, Revision, Texts
 from lbctl.fleet.roster import one_line
+from lbctl.fleet.trust import require_allowed
 
 _PATIENCE_SECONDS = 6  # which outlasts an election
 _CONTEST_SECONDS = 60
@@ -112,7 +114,7 @@ class SharedServices:
             await self._catch_up(entry, again=True)
         if not entry and not self.trouble and self._held.config.services:
             try:
-                await self._change(self._as_seed, Terms(user="lbctl"), whole=False)
+                await self._change(self._as_seed, Terms(), whole=False)
             except LbctlError as error:
                 self._say(f"the file's services cannot be put in etcd: {error}")
 
@@ -182,7 +184,7 @@ class SharedServices:
         if self.trouble and not whole:
             raise LbctlError(f"{self.trouble}\nnothing was changed; {_MEND}")
         texts, config, summary = await propose()
-        held.require_allowed(config, _SOURCE)
+        require_allowed(config.services, self._changes.written, _SOURCE)
         changes = await self._changes.review(config, terms, _SOURCE)
         sound = held.revision if not self.trouble else None
         if terms.dry_run or (sound and not changes and not summary):
@@ -218,7 +220,7 @@ class SharedServices:
             number=number + 1,
             id=secrets.token_hex(8),
             time=time.time(),
-            user=one_line(terms.user) or "",
+            user=one_line(await _author(terms)) or "",
             node=self._contact.name,
             summary=one_line(summary) or "",
             chunks=names,
@@ -252,6 +254,12 @@ class SharedServices:
         operation(editor)
         _, config = editor.draft.finish(_SOURCE)
         return Proposal(editor.service_texts(config, texts), config)
+
+
+async def _author(terms: Terms) -> str:
+    if terms.peer:
+        return await asyncio.to_thread(authors.name_of, terms.peer)
+    return "root" if terms.by_root else "a member of node.api_group"
 
 
 def _summarise(changes: list[ServiceChange]) -> str:

@@ -28,9 +28,8 @@ def describe(check: BaseModel) -> str:
 
 
 def key_of(subject: Subject, described_check: str) -> str:
-    vips = sorted(vip.packed.hex() for vip in subject.vips)
-    words = [described_check, subject.backend.packed.hex(), *vips, str(subject.port)]
-    return xxhash.xxh64_hexdigest(" ".join([*words, subject.protocol]).encode())
+    """Balancers that come to different keys share no votes, and fall back on their own probes."""
+    return xxhash.xxh64_hexdigest((described_check + json.dumps(subject[1:], default=str)).encode())
 
 
 def _topic_of(key: str) -> str:

@@ -91,7 +91,7 @@ class Jury:
                 if watch.services:
                     self._go_alone(watch)
             self._ballots.send()
-        self._ring, self._generation = None, -1
+        self._ring, self._generation, self._dirty = None, -1, set()
 
     def _seat(self, names: set[str], blind: set[str]) -> None:
         ring, monitor = self._ring, self._monitor

@@ -25,15 +25,17 @@ _SERVICES_A_CHUNK = 16
 
 Texts = Mapping[str, str]  # each service's TOML, by name
 Words = Annotated[str, StringConstraints(pattern=r"^[^\p{Cc}]*$", max_length=1000)]
+Number = Annotated[int, Field(ge=0, lt=10**12)]
+Moment = Annotated[float, Field(ge=0, lt=1e11)]
 
 _LINE = TypeAdapter(tuple[str, str])
 
 
 class Head(BaseModel, frozen=True):
     version: int
-    number: Annotated[int, Field(gt=0, lt=10**12)]
+    number: Number
     id: Words  # tells apart two attempts at one number
-    time: Annotated[float, Field(ge=0, lt=1e11)]
+    time: Moment
     user: Words
     node: Words
     summary: Words

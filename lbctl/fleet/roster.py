@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from lbctl.config.fleet import NAME_PATTERN
 from lbctl.fleet import keys
 from lbctl.fleet.mirror import Mirror
-from lbctl.fleet.revisions import Words
+from lbctl.fleet.revisions import Moment, Number, Words
 
 ABOUT = "about"
 
@@ -21,8 +21,8 @@ class About(BaseModel, frozen=True):
 
     identity: Words  # of the machine, to tell a restart from another balancer with the same name
     release: Words
-    started: float
-    revision: int
+    started: Moment
+    revision: Number
     digest: Words
     hash_seed: int
     bgp: Words  # off, down, withdrawn or announcing

@@ -5,9 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from lbctl.lab.fleet_demo import FleetDemo
 from lbctl.lab.host import wait_for
 from lbctl.lab.load import Load
-from lbctl.lab.roles import Backend
+from lbctl.lab.narration import Results, report_cost, wait_for_routes
 from lbctl.lab.routers import Bird, next_hops
 from lbctl.lab.site import VIP4, VIP6, Site, require_programs
 
@@ -30,26 +31,34 @@ remote_as = 65000
 """
 _REQUESTS = 150
 
-Results = dict[str, object]
 
-
-def run(keep: bool, narrate: Callable[[str], None]) -> Results:
+def run(keep: bool, narrate: Callable[[str], None], fleet: bool = False) -> Results:
     require_programs({"bird": "bird2"})
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, _interrupt)
     with Site() as site:
-        demo = _Demo(site, narrate)
+        demo = (FleetDemo if fleet else _Demo)(site, narrate)
         demo.build()
-        results: Results = {
-            "spread": demo.show_spread(),
-            "add_backend": demo.add_backend(),
-            "kill_backend": demo.kill_backend(),
-            "drain_balancer": demo.drain_balancer(),
-        }
+        results = demo.play()
         if keep:
-            demo.stay_up()
+            demo.mend()
+            _stay_up(site, narrate)
     narrate("\nThe site is gone.")
     return results
+
+
+def _stay_up(site: Site, say: Callable[[str], None]) -> None:
+    hosts = (site.client, site.router, *site.balancers, *site.backends)
+    doors = {host.name: host.write_door() for host in hosts}
+    say("\nThe site is whole again, and stays up until Ctrl-C. In another terminal:")
+    say(f"  sudo {doors['lb1']} lbctl top")
+    say(f"  sudo {doors['client']} curl {VIP4}")
+    say(f"  sudo {doors['be1']}    # a shell; the hosts are {', '.join(doors)}")
+    try:
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        return
 
 
 def _interrupt(*_: object) -> None:
@@ -74,9 +83,17 @@ class _Demo:
         for balancer in (site.add_balancer(), site.add_balancer()):
             balancer.configure(_CONFIGURATION.format(vip4=VIP4, vip6=VIP6, backends=backends))
             balancer.start_daemon()
-        self._wait_for_routes(2)
+        wait_for_routes(self._site, 2)
         hops = " and ".join(sorted(next_hops(site.router, VIP4)))
         self._say(f"\nThe checks pass, and the router has learned {VIP4} from {hops}.")
+
+    def play(self) -> Results:
+        return {
+            "spread": self.show_spread(),
+            "add_backend": self.add_backend(),
+            "kill_backend": self.kill_backend(),
+            "drain_balancer": self.drain_balancer(),
+        }
 
     def show_spread(self) -> Results:
         client, results = self._site.client, Results()
@@ -100,7 +117,7 @@ class _Demo:
                 balancer.lbctl("backend", "add", "web", backend.ipv4)
             self._wait_for_serving(4)
         self._say(f"   {backend.name} has answered {load.answers[backend.name]} requests")
-        return self._cost(load)
+        return report_cost(load, self._say)
 
     def kill_backend(self) -> Results:
         victim = self._site.backends[0]
@@ -112,7 +129,7 @@ class _Demo:
             self._say(
                 f"   its checks failed, and it was out after {time.monotonic() - began:.1f} s"
             )
-        return self._cost(load, victim)
+        return report_cost(load, self._say, victim)
 
     def drain_balancer(self) -> Results:
         balancer = self._site.balancers[0]
@@ -120,42 +137,12 @@ class _Demo:
         with Load(self._site.client) as load:
             self._say("   $ lbctl node drain")
             balancer.lbctl("node", "drain")
-            self._wait_for_routes(1)
-        return self._cost(load)
+            wait_for_routes(self._site, 1)
+        return report_cost(load, self._say)
 
-    def stay_up(self) -> None:
-        site = self._site
-        site.backends[0].start_servers(VIP4, VIP6)
-        site.balancers[0].api.resume_node()
-        hosts = (site.client, site.router, *site.balancers, *site.backends)
-        doors = {host.name: host.write_door() for host in hosts}
-        self._say("\nThe site is whole again, and stays up until Ctrl-C. In another terminal:")
-        self._say(f"  sudo {doors['lb1']} lbctl top")
-        self._say(f"  sudo {doors['client']} curl {VIP4}")
-        self._say(f"  sudo {doors['be1']}    # a shell; the hosts are {', '.join(doors)}")
-        try:
-            while True:
-                signal.pause()
-        except KeyboardInterrupt:
-            return
-
-    def _cost(self, load: Load, victim: Backend | None = None) -> Results:
-        failed, requests, broken = load.answers[None], load.answers.total(), load.broken.total()
-        where = f", {load.broken[victim.name]} of them on {victim.name} itself" if victim else ""
-        self._say(f"   {failed} of {requests} requests failed")
-        self._say(f"   {broken} of {len(load.owners)} long-lived connections broke{where}")
-        return {
-            "requests": requests,
-            "failed": failed,
-            "connections": len(load.owners),
-            "broken": dict(load.broken),
-        }
-
-    def _wait_for_routes(self, count: int) -> None:
-        def converged() -> bool:
-            return all(len(next_hops(self._site.router, vip)) == count for vip in (VIP4, VIP6))
-
-        wait_for(converged, "the router's routes", 60)
+    def mend(self) -> None:
+        self._site.backends[0].start_servers(VIP4, VIP6)
+        self._site.balancers[0].api.resume_node()
 
     def _wait_for_serving(self, count: int) -> None:
         def agreed() -> bool:

@@ -4,31 +4,12 @@ import json
 import shutil
 import subprocess
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lbctl.errors import LbctlError
 from lbctl.lab.host import wait_for
-from lbctl.lab.roles import Balancer, Machine
+from lbctl.lab.roles import Machine
 from lbctl.lab.site import CLIENTS, Site, require_programs
-
-
-def start_together(balancers: Sequence[Balancer]) -> None:
-    """All from this thread, because a lab's process dies with the thread that started it."""
-    for balancer in balancers:
-        balancer.launch()
-    for balancer in balancers:
-        wait_for(partial(_answers, balancer), f"{balancer.name}'s daemon", 120)
-
-
-def _answers(balancer: Balancer) -> bool:
-    if balancer.daemon.poll() is not None:
-        raise LbctlError(f"{balancer.name}'s daemon ended: {balancer.log()[-2000:]}")
-    try:
-        return bool(balancer.api.fleet())
-    except LbctlError:
-        return False
 
 
 class EtcdMember(Machine):

@@ -1,16 +1,10 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-from lbctl.lab.etcd import start_together
+from lbctl.lab.fleet import start_together
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import Site
 from tests.conftest import SMALL_TABLES
-
-SHORT_LEASE = 'lease = "3s"'
-BGP = (
-    '[bgp]\nlocal_as = 65001\nconverge = 0\n[[bgp.peer]]\naddress = "192.0.2.1"\n'
-    "remote_as = 65000\n"
-)
 
 
 @contextlib.contextmanager
@@ -32,22 +26,6 @@ def start_all(balancers, text):
     start_together(balancers)
 
 
-def wait_for_agreement(balancers, size=None):
-    def agreed():
-        reports = [balancer.api.fleet() for balancer in balancers]
-        return (
-            all(
-                each["agree"]
-                and each["current"]
-                and len(each["balancers"]) == (size or len(balancers))
-                for each in reports
-            )
-            and reports[0]
-        )
-
-    return wait_for(agreed, "the fleet to agree", 30)
-
-
 def wait_for_warning(balancer, words):
     def warned():
         return next((w for w in balancer.api.status(brief=True)["warnings"] if words in w), None)
@@ -65,14 +43,3 @@ def metrics(balancer):
         connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
         lines = connection.makefile().read().splitlines()
     return {k: float(v) for k, v in (n.rsplit(" ", 1) for n in lines if n.startswith("lbctl_"))}
-
-
-@contextlib.contextmanager
-def cut_off(site, balancer, *networks):
-    """The router silently drops what the balancer sends to these networks."""
-    rules = [f"from {balancer.ipv4} to {network} blackhole" for network in networks]
-    site.router.ip(*(f"rule add {rule}" for rule in rules))
-    try:
-        yield
-    finally:
-        site.router.ip(*(f"rule del {rule}" for rule in rules))

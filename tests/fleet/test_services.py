@@ -10,6 +10,7 @@ import pytest
 from lbctl import LbctlError
 from lbctl.fleet import ledger, revisions
 from lbctl.lab.etcd import Etcd
+from lbctl.lab.fleet import wait_for_agreement
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import VIP4
 from tests.conftest import SMALL_TABLES, service
@@ -20,7 +21,6 @@ from tests.fleet.helpers import (
     metrics,
     shared_site,
     start_all,
-    wait_for_agreement,
     wait_for_warning,
 )
 

@@ -26,6 +26,10 @@ QUIET = {
     'lbctl_bgp_peer_up{peer="r"}': ONE,
     'lbctl_bgp_vip_announced{vip="v",instance="drained"}': ZERO,
     'lbctl_bgp_vip_announced{vip="v",instance="other"}': ONE,
+    "lbctl_fleet_connected": ONE,
+    "lbctl_fleet_current": ONE,
+    "lbctl_fleet_disagreeing_balancers": ZERO,
+    "lbctl_fleet_isolated": ZERO,
 }
 ALARMS = {
     None: {},
@@ -40,6 +44,13 @@ ALARMS = {
     "LbctlGenericXdp": {"lbctl_xdp_native": ZERO},
     "LbctlBgpPeerDown": {'lbctl_bgp_peer_up{peer="r"}': ZERO},
     "LbctlVipWithdrawn": {'lbctl_bgp_vip_announced{vip="v",instance="other"}': ZERO},
+    "LbctlFleetDisagrees": {"lbctl_fleet_disagreeing_balancers": ONE},
+    "LbctlFleetOutOfTouch": {
+        "lbctl_fleet_connected": ZERO,
+        "lbctl_fleet_disagreeing_balancers": ONE,
+    },
+    "LbctlFleetRevisionRefused": {"lbctl_fleet_current": ZERO},
+    "LbctlBalancerIsolated": {"lbctl_fleet_isolated": ONE},
 }
 
 
