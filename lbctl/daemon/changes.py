@@ -14,7 +14,6 @@ from lbctl.config import schema, text
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.config.service import same
-from lbctl.daemon.authors import Peer
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
 from lbctl.decide import difference
@@ -32,7 +31,7 @@ class Terms:
     force: bool = False
     dry_run: bool = False
     by_root: bool = True
-    peer: Peer | None = None
+    user: str = "root"
 
 
 def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bool) -> None:

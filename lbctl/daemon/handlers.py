@@ -12,7 +12,6 @@ from lbctl.api import types
 from lbctl.config import edits
 from lbctl.config.edits import Editor
 from lbctl.daemon import explain, flows, metrics, openapi
-from lbctl.daemon.authors import Peer
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.capture import Capturer, Wanted, parse_verdicts
 from lbctl.daemon.changes import Changes, Terms
@@ -34,7 +33,7 @@ class Call:
     query: Any  # the route's query model
     body: Mapping[str, Any]
     by_root: bool
-    peer: Peer | None = None
+    user: str = ""  # for the fleet's history
 
     @property
     def service(self) -> str:
@@ -54,7 +53,7 @@ class Call:
     @property
     def terms(self) -> Terms:
         force, dry_run = self.body.get("force", False), self.body.get("dry_run", False)
-        return Terms(force, dry_run, self.by_root, self.peer)
+        return Terms(force, dry_run, self.by_root, self.user)
 
 
 class Handlers:

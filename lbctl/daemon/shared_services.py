@@ -12,7 +12,6 @@ from typing import NamedTuple
 from lbctl.api.types import Outcome, ServiceChange
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
-from lbctl.daemon import authors
 from lbctl.daemon.changes import Changes, Terms
 from lbctl.daemon.held_revision import HeldRevision
 from lbctl.errors import LbctlError
@@ -220,7 +219,7 @@ class SharedServices:
             number=number + 1,
             id=secrets.token_hex(8),
             time=time.time(),
-            user=one_line(await _author(terms)) or "",
+            user=one_line(terms.user) or "",
             node=self._contact.name,
             summary=one_line(summary) or "",
             chunks=names,
@@ -254,12 +253,6 @@ class SharedServices:
         operation(editor)
         _, config = editor.draft.finish(_SOURCE)
         return Proposal(editor.service_texts(config, texts), config)
-
-
-async def _author(terms: Terms) -> str:
-    if terms.peer:
-        return await asyncio.to_thread(authors.name_of, terms.peer)
-    return "root" if terms.by_root else "a member of node.api_group"
 
 
 def _summarise(changes: list[ServiceChange]) -> str:
