@@ -6,9 +6,10 @@ PYTHON ?= /usr/bin/python3
 SOURCES := pyproject.toml hatch_build.py $(wildcard bpf/* native/* bgp/*.conf deploy/*.service)
 
 DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
-TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus
+TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus \
+	etcd-server etcd-client dnsmasq-base chromium nginx-light python3-bpfcc linux-headers-amd64
 
-.PHONY: demo test test-host lint fuzz bench format clean demo-packages test-packages
+.PHONY: demo test test-host test-kubernetes lint fuzz bench format clean demo-packages test-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
@@ -16,13 +17,17 @@ demo: demo-packages $(VENV)/installed
 test: test-host test-vm-quick
 
 test-host: test-packages lint
-	$(BIN)/pytest --ignore tests/vm --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes --numprocesses 2 --dist loadfile
+
+# Needs kube-apiserver on PATH; conda-forge has it in kubernetes-server.
+test-kubernetes: test-packages $(VENV)/tools
+	$(BIN)/pytest tests/kubernetes
 
 lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror bpf/* native/* bench/*.c
+	$(BIN)/clang-format --dry-run --Werror bpf/* native/* bench/*.c examples/*.c
 
 # Random frames against the models, until one fails or 100,000 have passed.
 fuzz: $(VENV)/tools
@@ -36,7 +41,7 @@ bench: demo-packages $(VENV)/tools
 format: $(VENV)/tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i bpf/* native/* bench/*.c
+	$(BIN)/clang-format -i bpf/* native/* bench/*.c examples/*.c
 	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
 	$(BIN)/python -m tests.reference > docs/commands.md
 

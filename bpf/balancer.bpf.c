@@ -1,61 +1,22 @@
-// The balancer. This file is the common path: a whole TCP or UDP packet, with no VLAN tag, options
-// or extension headers, whose next hop is on the same link. It leaves all else to general.h.
+// The balancer. This file is the common path: a plain packet of a known flow, sent on in IP-in-IP
+// by the link that it came from. It leaves all else to general.h.
 #include "general.h"
 
-// Ethernet pads short frames to this length, with a VLAN tag that the NIC may have removed.
-#define PADDED_FRAME_BYTES 64
+// The features that have a say in every packet, and not only in a flow's first.
+#define EVERY_PACKET_FEATURES (FEATURE_ACCESS | FEATURE_HISTORY | FEATURE_QUIC | FEATURE_NO_LOOKUP)
 
-struct plain_packet {
-	struct flow flow;
-	u32 length;
-	u8 traffic_class;
-	u8 tcp_flags;
-};
-
-INLINE bool parse_plain_ipv4(const struct ipv4 *ip, struct plain_packet *packet)
+INLINE bool encapsulate(struct xdp_md *ctx, const struct member *member, bool ipv6,
+                        const struct inner *inner)
 {
-	packet->flow.client.words[0] = ip->source;
-	packet->flow.vip.words[0] = ip->destination;
-	packet->flow.protocol = ip->protocol;
-	packet->length = swap16(ip->length);
-	packet->traffic_class = ip->traffic_class;
-	return ip->version_length == IPV4_PLAIN && packet->length >= IPV4_BYTES &&
-	       !(ip->fragment & (IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET));
-}
-
-INLINE bool parse_plain_ipv6(const struct ipv6 *ip, struct plain_packet *packet)
-{
-	packet->flow.client = ip->source;
-	packet->flow.vip = ip->destination;
-	packet->flow.protocol = ip->protocol;
-	packet->length = IPV6_BYTES + swap16(ip->payload_length);
-	packet->traffic_class = ipv6_traffic_class(ip);
-	return ipv6_version_is_right(ip);
-}
-
-INLINE bool parse_plain(void *frame, void *end, bool ipv6, struct plain_packet *packet)
-{
-	void *ip = frame + ETHERNET_BYTES;
-	void *transport = ip + ip_header_bytes(ipv6);
-
-	if (transport + sizeof(struct udp) > end ||
-	    !(ipv6 ? parse_plain_ipv6(ip, packet) : parse_plain_ipv4(ip, packet)))
+	if (unlikely(bpf_xdp_adjust_head(ctx, -ip_header_bytes(ipv6))))
 		return false;
-
-	// Padding up to the least frame size is harmless, and cheaper to carry along than to cut.
-	u64 frame_bytes = end - frame, stated = ETHERNET_BYTES + packet->length;
-	if (unlikely(frame_bytes != stated) &&
-	    (frame_bytes < stated || frame_bytes > PADDED_FRAME_BYTES))
+	void *frame = frame_start(ctx);
+	if (unlikely(frame + ETHERNET_BYTES + ip_header_bytes(ipv6) > frame_end(ctx)))
 		return false;
-
-	u32 available = packet->length - ip_header_bytes(ipv6);
-	packet->flow.ports = *(u32 *)transport;
-	if (packet->flow.protocol == PROTOCOL_UDP)
-		return udp_is_sound(transport, available);
-	if (packet->flow.protocol != PROTOCOL_TCP || transport + sizeof(struct tcp) > end)
-		return false;
-	packet->tcp_flags = ((struct tcp *)transport)->flags;
-	return tcp_is_sound(transport, available);
+	write_ethernet(frame, member, ethertype_of(ipv6));
+	write_outer(frame + ETHERNET_BYTES, member, ipv6, inner, ipip_protocol(inner),
+	            inner->length);
+	return true;
 }
 
 INLINE int finish(struct counters *count, enum verdict verdict, int action)
@@ -64,41 +25,41 @@ INLINE int finish(struct counters *count, enum verdict verdict, int action)
 	return action;
 }
 
-INLINE int drop(struct counters *count, enum verdict verdict, u32 service)
-{
-	count->services[bounded(service, SERVICE_IDS)].drops++;
-	return finish(count, verdict, XDP_DROP);
-}
-
 INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 {
 	struct plain_packet packet = {.flow.ipv6 = ipv6};
 
 	if (unlikely(!parse_plain(frame, end, ipv6, &packet)))
-		return balance_any(ctx, 0, false);
+		return balance_any(ctx, false);
 	struct counters *count = own_counters();
 	if (unlikely(!count))
 		return XDP_PASS;
 
-	u32 service = find_service(&packet.flow);
-	if (!service)
+	u64 index = current_index();
+	u32 service = find_exact(index, &packet.flow);
+	if (!service && !ranges_of(index)->ports)
 		return finish(count, VERDICT_PASSED, XDP_PASS);
+	if (unlikely(!service || features_of(service) & EVERY_PACKET_FEATURES ||
+	             packet.tcp_flags & TCP_SYN))
+		return balance_further(ctx, ipv6, service, 0, false);
 
-	u32 id = choose_member(service, &packet.flow, packet.tcp_flags, count);
+	u32 id = follow_flow(service, &packet.flow, packet.tcp_flags, count);
 	if (unlikely(!id))
-		return drop(count, VERDICT_DROP_NO_BACKEND, service);
+		return balance_further(ctx, ipv6, service, 0, true);
+	count->events[EVENT_FLOW_HIT]++;
 
 	const struct member *member = member_at(id);
 	struct inner inner = {flow_entropy(&packet.flow), packet.length, packet.traffic_class,
 	                      ipv6};
 	u8 exit = member->exit;
 	if (unlikely(packet.length > member->room || (exit != EXIT_IPV4 && exit != EXIT_IPV6)))
-		return balance_any(ctx, id, false);
+		return balance_further(ctx, ipv6, service, id, false);
 
-	if (unlikely(exit == EXIT_IPV6
-	                     ? !encapsulate(ctx, ETHERNET_BYTES, member, 0, true, &inner)
-			     : !encapsulate(ctx, ETHERNET_BYTES, member, 0, false, &inner)))
-		return drop(count, VERDICT_DROP_NO_HEADROOM, service);
+	if (unlikely(exit == EXIT_IPV6 ? !encapsulate(ctx, member, true, &inner)
+	                               : !encapsulate(ctx, member, false, &inner))) {
+		count->services[bounded(member->service, SERVICE_IDS)].drops++;
+		return finish(count, VERDICT_DROP_NO_HEADROOM, XDP_DROP);
+	}
 	count_traffic(count, id, packet.length);
 	return finish(count, VERDICT_FORWARDED, XDP_TX);
 }
@@ -107,7 +68,7 @@ SEC("xdp.frags")
 int lbctl_balancer(struct xdp_md *ctx)
 {
 	if (unlikely(state.settings.capturing) && capture_samples())
-		return balance_any(ctx, 0, true);
+		return balance_any(ctx, true);
 
 	struct ethernet *ethernet = frame_start(ctx);
 	void *end = frame_end(ctx);
@@ -118,7 +79,7 @@ int lbctl_balancer(struct xdp_md *ctx)
 		if (ethernet->type == ETHERTYPE_IPV6)
 			return balance_plain(ctx, ethernet, end, true);
 	}
-	return balance_any(ctx, 0, false);
+	return balance_any(ctx, false);
 }
 
 // The daemon runs this to read the connection table's clock.

@@ -1,124 +1,25 @@
-// Gives a flow its member: the one in the connection table, or else Maglev's.
+// Gives a flow its member: the one that a QUIC connection ID names, or else the one in the
+// connection table, or else Maglev's.
 #pragma once
 
 #include "flood.h"
 #include "maglev.h"
+#include "protect.h"
+#include "quic.h"
+#include "recall.h"
 
-struct {
-	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct bucket);
-} flows4 SEC(".maps");
-
-struct {
-	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct bucket6);
-} flows6 SEC(".maps");
-
-// By family. Set at load, since a program keeps its two tables for life.
-const volatile u32 bucket_masks[2];
-
-// Where a flow is in the connection table, or may be put.
-struct flow_place {
-	u64 hash;
-	struct bucket *first;
-	struct bucket *second; // looked up only if the flow is not in the first
-	struct flow_entry *entry;
-	u64 detail;
-};
-
-INLINE struct bucket *bucket_at(bool ipv6, u32 index)
+INLINE void remember_flow(const struct decision *decision, struct counters *count)
 {
-	return ipv6 ? bpf_map_lookup_elem(&flows6, &index) : bpf_map_lookup_elem(&flows4, &index);
-}
+	bool syn = decision->tcp_flags & TCP_SYN;
 
-INLINE struct flow_place locate_flow(const struct flow *flow)
-{
-	struct flow_place at = {.hash = flow_hash(flow, &state.secret)};
-	u32 mask = flow->ipv6 ? bucket_masks[1] : bucket_masks[0];
-
-	at.first = bucket_at(flow->ipv6, first_bucket(at.hash, mask));
-	if (unlikely(!at.first))
-		return at;
-	at.entry = bucket_find(at.first, flow, at.hash, &state.secret, &at.detail);
-	if (likely(at.entry))
-		return at;
-	at.second = bucket_at(flow->ipv6, second_bucket(at.hash, mask));
-	if (at.second)
-		at.entry = bucket_find(at.second, flow, at.hash, &state.secret, &at.detail);
-	return at;
-}
-
-INLINE const u16 *timeouts_of(const struct flow *flow)
-{
-	return state.settings.timeouts.ticks[flow->protocol == PROTOCOL_UDP];
-}
-
-INLINE bool member_keeps(u64 detail, u32 service)
-{
-	return member_at(entry_member(detail))->keeps_flows_of == service;
-}
-
-// Only the client's half of a connection passes here. After its FIN it may go on acknowledging
-// a download, so a closing flow is refreshed like any other. A reset may be forged, so it only
-// demotes the entry until the next packet.
-INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
-{
-	if (protocol == PROTOCOL_UDP)
-		return FLOW_DATAGRAMS;
-	if (unlikely(tcp_flags & TCP_RST))
-		return FLOW_FRESH;
-	if (unlikely(tcp_flags & TCP_FIN || before == FLOW_CLOSING))
-		return FLOW_CLOSING;
-	return FLOW_ESTABLISHED;
-}
-
-// Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
-// followed.
-INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
-{
-	struct flow_place at = locate_flow(flow);
-
-	if (unlikely(!at.entry))
-		return 0;
-	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
-	u32 mark = at.detail >> STATE_SHIFT;
-	u32 steady = flow->protocol == PROTOCOL_UDP ? FLOW_DATAGRAMS : FLOW_ESTABLISHED;
-	// Most packets have no news, and leave the cache line clean for CPUs to share.
-	bool news = mark != (steady | tick) || tcp_flags & (TCP_FIN | TCP_RST);
-
-	if (unlikely(news) && entry_expired(at.detail, timeouts_of(flow), now))
-		return 0;
-	if (unlikely(!member_keeps(at.detail, service))) {
-		count->events[EVENT_FLOW_MOVED]++;
-		return 0;
-	}
-	if (unlikely(news)) {
-		count->flood_score -= entry_state(at.detail) == FLOW_FRESH && tcp_flags == TCP_ACK;
-		mark ^= state_after(entry_state(at.detail), flow->protocol, tcp_flags) | tick;
-		WRITE_ONCE(at.entry->detail, at.detail ^ (u64)mark << STATE_SHIFT);
-	}
-	return entry_member(at.detail);
-}
-
-// It finds the flow's place anew. Handed one of eight entries, the verifier would walk the Maglev
-// look-up before it once for each.
-INLINE void remember_flow(const struct flow *flow, bool syn, u32 member, u32 now,
-                          struct counters *count)
-{
-	struct flow_place at = locate_flow(flow);
-	u64 detail = entry_detail(flow->ports, member, FLOW_FRESH, now);
-
-	if (at.entry) {
-		WRITE_ONCE(at.entry->sealed, flow_sealed(flow, at.hash, detail, &state.secret));
-		WRITE_ONCE(at.entry->detail, detail);
+	if (decision->features & FEATURE_NO_LOOKUP)
+		return;
+	if (syn && !(decision->features & FEATURE_FORMER_HASH) &&
+	    may_skip_table(decision->service, clock_now(), count)) {
+		count->events[EVENT_SYN_NOT_REMEMBERED]++;
 		return;
 	}
-	if (unlikely(!at.first || !at.second))
-		return;
-	u32 victim = flow_insert(at.first, at.second, flow, at.hash, detail, &state.secret,
-	                         timeouts_of(flow), now);
+	u32 victim = store_member(decision);
 
 	if (victim < VICTIM_LEAST) {
 		count->events[EVENT_FLOW_TABLE_FULL]++;
@@ -130,39 +31,62 @@ INLINE void remember_flow(const struct flow *flow, bool syn, u32 member, u32 now
 	}
 }
 
-// Returns zero if the flow has no member and the service none to offer.
-INLINE u32 choose_member(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
+// `named` is the member that the packet asks for, if any.
+INLINE enum verdict place_flow(struct decision *decision, u32 named, struct counters *count)
 {
-	// A SYN starts a new flow, even on a 5-tuple that is known.
-	bool syn = tcp_flags & TCP_SYN;
-	u32 member = unlikely(syn) ? 0 : follow_flow(service, flow, tcp_flags, count);
+	bool syn = decision->tcp_flags & TCP_SYN;
 
-	if (likely(member)) {
-		count->events[EVENT_FLOW_HIT]++;
-		return member;
-	}
+	// A TCP flow that has come over from another balancer is not a new one.
+	if (decision->features & FEATURE_LIMIT &&
+	    (syn || decision->flow.protocol == PROTOCOL_UDP) &&
+	    !within_limit(policy_of(decision->service)))
+		return VERDICT_DROP_OVER_LIMIT;
 
-	count->events[EVENT_FLOW_MISS]++;
-	member = maglev_member(service, flow);
-	if (!member)
-		return 0;
-	count->services[bounded(service, SERVICE_IDS)].flows++;
-
-	u32 now = clock_now();
-	if (syn && may_skip_table(service, now, count))
-		count->events[EVENT_SYN_NOT_REMEMBERED]++;
-	else
-		remember_flow(flow, syn, member, now, count);
-	return member;
+	// A stateless service has no misses, and no way to tell a new flow but by its SYN.
+	bool counts = syn || !(decision->features & FEATURE_NO_INSERT);
+	count->events[EVENT_FLOW_MISS] += counts;
+	decision->member = named ?: maglev_member(decision);
+	if (!decision->member)
+		return VERDICT_DROP_NO_BACKEND;
+	count->services[bounded(decision->service, SERVICE_IDS)].flows += counts;
+	if (decision->steering)
+		count->events[decision->steering == STEERED ? EVENT_STEERED
+		                                            : EVENT_STEERING_FELL_BACK]++;
+	remember_flow(decision, count);
+	return VERDICT_FORWARDED;
 }
 
-// The same choice for a packet that is about a flow but not part of it. It changes nothing.
-INLINE u32 peek_member(u32 service, const struct flow *flow)
+// Sets `decision->member`, for a decision that has its service.
+OUTLINE int choose_member(struct xdp_md *ctx, const struct ip_packet *packet,
+                          struct decision *decision)
 {
-	struct flow_place at = locate_flow(flow);
+	struct counters *count = own_counters();
 
-	if (at.entry && !entry_expired(at.detail, timeouts_of(flow), clock_now()) &&
-	    member_keeps(at.detail, service))
-		return entry_member(at.detail);
-	return maglev_member(service, flow);
+	if (!packet || !decision || !count)
+		return VERDICT_PASSED;
+	u32 features = decision->features;
+	// A SYN starts a new flow, even on a 5-tuple that is known.
+	bool unknown =
+	        decision->missed || decision->tcp_flags & TCP_SYN || features & FEATURE_NO_LOOKUP;
+
+	if (decision->icmp_error) { // its sender is a router, which no list is about
+		decision->member =
+		        (unknown ? 0 : recall_member(decision)) ?: maglev_member(decision);
+		return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
+	}
+	enum access access = features & FEATURE_ACCESS ? access_of(decision) : ACCESS_ALLOWED;
+	if (access != ACCESS_ALLOWED)
+		return access == ACCESS_DENIED ? VERDICT_DROP_DENIED : VERDICT_DROP_NOT_ALLOWED;
+
+	u32 named = features & FEATURE_QUIC ? quic_member(ctx, packet, decision->service) : 0;
+	decision->named = named;
+	if (features & FEATURE_QUIC)
+		count->events[named ? EVENT_QUIC_ROUTED : EVENT_QUIC_UNROUTABLE]++;
+
+	// A named flow gets its entry too, for ICMP errors to follow and for a drain to wait on.
+	decision->member = unknown ? 0 : recall_member(decision);
+	if (!decision->member || (named && named != decision->member))
+		return place_flow(decision, named, count);
+	count->events[EVENT_FLOW_HIT]++;
+	return VERDICT_FORWARDED;
 }

@@ -2,40 +2,7 @@
 #pragma once
 
 #include "choose.h"
-#include "encap.h"
 #include "frontends.h"
-#include "parse.h"
-
-struct decision {
-	struct flow flow; // without ports in a later fragment
-	u32 verdict;
-	u32 service;
-	u32 member;
-	u32 entropy;
-	u8 tcp_flags;
-	bool icmp_error;
-};
-
-// Kept off the stack, where a whole chain of calls has 512 bytes between them.
-struct scratch {
-	struct ip_packet packet;
-	struct ip_packet quote;
-	struct decision decision;
-};
-
-struct {
-	MAP_NUMBER(type, BPF_MAP_TYPE_PERCPU_ARRAY);
-	MAP_NUMBER(max_entries, 1);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct scratch);
-} scratch SEC(".maps");
-
-INLINE struct scratch *own_scratch(void)
-{
-	u32 zero = 0;
-
-	return bpf_map_lookup_elem(&scratch, &zero);
-}
 
 struct datagram {
 	struct address client;
@@ -90,38 +57,22 @@ INLINE enum verdict classify_later_fragment(const struct ip_packet *packet,
 	if (!fate || (s64)(clock_fine() - fate->decided_at) > (s64)DATAGRAM_LIFETIME)
 		return VERDICT_DROP_FRAGMENT_BEFORE_FIRST;
 	decision->service = fate->service;
+	decision->features = features_of(fate->service);
 	decision->member = fate->member;
 	decision->entropy = fate->entropy;
 	return fate->verdict;
 }
 
-INLINE enum verdict classify_family(struct decision *decision, bool ipv6, struct counters *count)
+// Finds the service and member of `decision->flow`, unless the common path has.
+INLINE enum verdict classify_flow(struct xdp_md *ctx, const struct ip_packet *packet,
+                                  struct decision *decision)
 {
-	struct flow flow = decision->flow;
-
-	flow.ipv6 = ipv6;
-	decision->service = find_service(&flow);
+	decision->service = decision->service ?: find_service(&decision->flow);
 	if (!decision->service)
 		return VERDICT_PASSED;
-	decision->entropy = flow_entropy(&flow);
-	if (decision->icmp_error)
-		decision->member = peek_member(decision->service, &flow);
-	else if (!decision->member)
-		decision->member =
-		        choose_member(decision->service, &flow, decision->tcp_flags, count);
-	return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
-}
-
-// Finds the service and member of `decision->flow`. A member that is set already stays.
-OUTLINE int classify_flow(struct decision *decision)
-{
-	struct counters *count = own_counters();
-
-	if (!decision || !count)
-		return VERDICT_PASSED;
-	// With a constant family, the verifier sees each table used with its own size of bucket.
-	return decision->flow.ipv6 ? classify_family(decision, true, count)
-	                           : classify_family(decision, false, count);
+	decision->features = features_of(decision->service);
+	decision->entropy = flow_entropy(&decision->flow);
+	return decision->member ? VERDICT_FORWARDED : choose_member(ctx, packet, decision);
 }
 
 INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packet *packet,
@@ -141,20 +92,7 @@ INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packe
 			return VERDICT_DROP_MALFORMED;
 		decision->flow.ports = udp.ports;
 	}
-	return classify_flow(decision);
-}
-
-INLINE bool is_icmp(const struct ip_packet *packet)
-{
-	return packet->protocol == (packet->ipv6 ? PROTOCOL_ICMPV6 : PROTOCOL_ICMP);
-}
-
-INLINE bool is_icmp_error(const struct icmp *icmp, bool ipv6)
-{
-	if (ipv6)
-		return icmp->type < ICMPV6_ECHO_REQUEST;
-	return icmp->type == ICMP_UNREACHABLE || icmp->type == ICMP_TIME_EXCEEDED ||
-	       icmp->type == ICMP_PARAMETER_PROBLEM;
+	return classify_flow(ctx, packet, decision);
 }
 
 // Returns the packet that an error quotes, or null if that is malformed.
@@ -194,7 +132,7 @@ INLINE enum verdict classify_icmp_error(struct xdp_md *ctx, const struct ip_pack
 	decision->flow.ports = ports >> 16 | ports << 16;
 	decision->flow.protocol = quote->protocol;
 	decision->icmp_error = true;
-	return classify_flow(decision);
+	return classify_flow(ctx, packet, decision);
 }
 
 INLINE enum verdict classify_icmp(struct xdp_md *ctx, const struct ip_packet *packet,
@@ -223,7 +161,8 @@ OUTLINE int report_tunnel_mtu(struct xdp_md *ctx, const struct ip_packet *packet
 	                 : icmp.type != ICMP_UNREACHABLE || icmp.code != ICMP_FRAGMENTATION_NEEDED)
 		return 0;
 	const struct ip_packet *quote = parse_quote(ctx, packet);
-	if (!quote || (quote->protocol != PROTOCOL_IPV4 && quote->protocol != PROTOCOL_IPV6))
+	if (!quote || (quote->protocol != PROTOCOL_IPV4 && quote->protocol != PROTOCOL_IPV6 &&
+	               quote->protocol != PROTOCOL_GRE && quote->protocol != PROTOCOL_UDP))
 		return 0;
 
 	u32 mtu = swap32(icmp.rest);
@@ -273,8 +212,14 @@ INLINE enum verdict classify(struct xdp_md *ctx, struct ip_packet *packet,
 }
 
 // Whether the packet can take the way to its member.
-INLINE enum verdict classify_exit(const struct ip_packet *packet, const struct member *member)
+INLINE enum verdict classify_exit(const struct ip_packet *packet, const struct decision *decision)
 {
+	const struct member *member = member_at(decision->member);
+
+	if (member->exit == EXIT_LOCAL)
+		return VERDICT_FORWARDED;
+	if (decision->features & FEATURE_LOOP_GUARD && packet->ttl <= 1)
+		return VERDICT_DROP_LOOP;
 	if (member->exit == EXIT_NONE)
 		return VERDICT_DROP_NO_NEXT_HOP;
 	if (packet->length <= member->room)

@@ -1,18 +1,18 @@
 // Splits an IPv4 packet that is too big for the tunnel and does not forbid it. The packet itself
 // is split, and each piece encapsulated, so that the backend opens them like any other and its IP
 // stack joins them (RFC 4459, 3.4). It runs on TC ingress; see handover.h.
-#include "encap.h"
 #include "handover.h"
+#include "headers.h"
 
 #define MAX_PACKET_BYTES 16384
 #define MAX_PIECES 40
-#define MAX_HEADERS_BYTES 64 // link and outer
 #define MAX_IPV4_HEADER_BYTES 60
+#define SLACK_BYTES 512 // a per-CPU value holds 32 KiB at most
 
 struct workspace {
-	u8 headers[MAX_HEADERS_BYTES];
+	struct headers outer;
 	u32 header[MAX_IPV4_HEADER_BYTES / sizeof(u32)];
-	u8 payload[2 * MAX_PACKET_BYTES - 256]; // twice the need, for the verifier's sake
+	u8 payload[2 * MAX_PACKET_BYTES - SLACK_BYTES]; // twice the need, for the verifier's sake
 };
 
 struct {
@@ -55,6 +55,11 @@ INLINE void write_piece_header(struct workspace *work, const struct job *job, u3
 	ip->checksum = checksum_of(sum);
 }
 
+INLINE bool store(struct __sk_buff *skb, u32 at, const void *from, u64 bytes, u64 most)
+{
+	return within(&bytes, 1, most) && !bpf_skb_store_bytes(skb, at, from, bytes, 0);
+}
+
 // Options go in the first piece alone: the next stop is the destination, which reads no others.
 OUTLINE int send_piece(struct __sk_buff *skb, struct job *job)
 {
@@ -66,24 +71,20 @@ OUTLINE int send_piece(struct __sk_buff *skb, struct job *job)
 	u64 header_bytes = job->sent ? IPV4_BYTES : job->header_bytes;
 	u64 bytes = smaller((member->room - header_bytes) & ~7, job->payload_bytes - job->sent);
 	u64 sent = job->sent;
-	u16 vlan = member->vlan;
-	bool ipv6 = member->ipv6;
-	u64 outer_bytes = link_header_bytes(vlan) + ip_header_bytes(ipv6);
-	struct inner inner = {job->entropy, header_bytes + bytes,
-	                      ((struct ipv4 *)work->header)->traffic_class, false};
 
+	work->outer.inner = (struct inner){job->entropy, header_bytes + bytes,
+	                                   ((struct ipv4 *)work->header)->traffic_class, false};
 	write_piece_header(work, job, header_bytes, bytes);
-	write_headers(work->headers, member, vlan, ipv6, &inner);
+	write_headers(&work->outer, job->member, NULL, true);
 	job->sent += bytes;
 
-	if (!within(&bytes, 1, MAX_PACKET_BYTES - 256) ||
-	    !within(&header_bytes, IPV4_BYTES, MAX_IPV4_HEADER_BYTES))
-		return false;
-	return !bpf_skb_change_tail(skb, outer_bytes + inner.length, 0) &&
-	       !bpf_skb_store_bytes(skb, 0, work->headers, outer_bytes, 0) &&
-	       !bpf_skb_store_bytes(skb, outer_bytes, work->header, header_bytes, 0) &&
-	       !bpf_skb_store_bytes(skb, outer_bytes + header_bytes,
-	                            work->payload + bounded(sent, MAX_PACKET_BYTES), bytes, 0) &&
+	u32 outer_bytes = work->outer.length;
+	return !bpf_skb_change_tail(skb, outer_bytes + header_bytes + bytes, 0) &&
+	       store(skb, 0, work->outer.bytes, outer_bytes, MAX_HEADERS_BYTES) &&
+	       store(skb, outer_bytes, work->header, header_bytes, MAX_IPV4_HEADER_BYTES) &&
+	       store(skb, outer_bytes + header_bytes,
+	             work->payload + bounded(sent, MAX_PACKET_BYTES), bytes,
+	             MAX_PACKET_BYTES - SLACK_BYTES) &&
 	       !bpf_clone_redirect(skb, member->ifindex ?: state.settings.ifindex, 0);
 }
 
@@ -131,8 +132,6 @@ int lbctl_fragment(struct __sk_buff *skb)
 	struct job job = {.member = header.member, .entropy = header.entropy};
 	if (split(skb, &job))
 		return TC_CONSUMED;
-	struct counters *count = own_counters();
-	if (count)
-		count->events[EVENT_FRAGMENTING_FAILED]++;
+	count_event(EVENT_FRAGMENTING_FAILED);
 	return TC_DROP;
 }

@@ -1,7 +1,7 @@
 // Finds the service behind an address, in an open-addressed index that the daemon builds.
 #pragma once
 
-#include "state.h"
+#include "chunks.h"
 
 INLINE u32 frontend_selector(bool ipv6, u8 protocol, u16 port)
 {
@@ -15,11 +15,16 @@ INLINE bool frontend_is(const struct frontend *slot, const struct address *vip, 
 	       (!ipv6 || slot->vip.words[1] == vip->words[1]);
 }
 
-// Returns the service's ID, or zero. The daemon fills a spare index and then switches to it.
-INLINE u32 find_frontend(const struct address *vip, bool ipv6, u32 selector)
+// The daemon fills a spare index and then switches to it, so a packet reads this once.
+INLINE u64 current_index(void)
+{
+	return READ_ONCE(state.settings.frontend_index);
+}
+
+// Returns the service's ID, or zero.
+INLINE u32 find_frontend(u64 index, const struct address *vip, bool ipv6, u32 selector)
 {
 	const u64 odd = 0x9e3779b97f4a7c15ULL;
-	u64 index = READ_ONCE(state.settings.frontend_index);
 	u64 key = (ipv6 ? swap32(vip->words[1] >> 32) + vip->words[1] * odd : 0) + vip->words[0];
 	u64 hash = (key ^ key >> 32 ^ (u64)selector << 32) * odd;
 
@@ -39,14 +44,37 @@ INLINE u32 find_frontend(const struct address *vip, bool ipv6, u32 selector)
 	return 0;
 }
 
-INLINE u32 find_service(const struct flow *flow)
+// One VIP and one port, which is as specific as a frontend can be.
+INLINE u32 find_exact(u64 index, const struct flow *flow)
 {
 	u32 selector = frontend_selector(flow->ipv6, flow->protocol, flow->ports >> 16);
 
-	return find_frontend(&flow->vip, flow->ipv6, selector);
+	return find_frontend(index, &flow->vip, flow->ipv6, selector);
 }
 
-INLINE bool is_vip(const struct address *address, bool ipv6)
+INLINE const struct ranges *ranges_of(u64 index)
 {
-	return find_frontend(address, ipv6, frontend_selector(ipv6, 0, 0));
+	return &state.ranges[bounded(index / (FRONTEND_SLOTS / 2), 2)];
+}
+
+OUTLINE u32 find_service(const struct flow *flow)
+{
+	u64 index = current_index();
+	u32 service = flow ? find_exact(index, flow) : 0;
+	const struct ranges *ranges = ranges_of(index);
+
+	if (service || !flow || !ranges->ports)
+		return service;
+	u32 class = look_up_address(ranges->addresses, &flow->vip, flow->ipv6);
+	u32 key = class << 17 | (flow->protocol == PROTOCOL_UDP) << 16 | swap16(flow->ports >> 16);
+
+	return class ? look_up_span(ranges->ports, swap32(key), 0, false) : 0;
+}
+
+OUTLINE int is_vip(const struct address *address, u32 ipv6)
+{
+	u64 index = current_index();
+
+	return address && (find_frontend(index, address, ipv6, frontend_selector(ipv6, 0, 0)) ||
+	                   look_up_address(ranges_of(index)->addresses, address, ipv6));
 }

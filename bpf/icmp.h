@@ -136,7 +136,7 @@ INLINE bool wrap_quote(struct xdp_md *ctx, const struct ip_packet *packet, bool 
 		        swap16(message_bytes) + swap16(PROTOCOL_ICMPV6);
 	} else {
 		write_ipv4(ip, packet->destination.words[0], packet->source.words[0], PROTOCOL_ICMP,
-		           0, IPV4_BYTES + message_bytes);
+		           0, IPV4_BYTES + message_bytes, 0);
 		*icmp = (struct icmp){ICMP_UNREACHABLE, ICMP_FRAGMENTATION_NEEDED, 0, swap32(mtu)};
 	}
 	icmp->checksum = checksum_of(pseudo_header + sum_words((u32 *)icmp, message_bytes));

@@ -24,6 +24,7 @@ HELPER(u64, jiffies64, void);
 HELPER(u64, ktime_get_ns, void);
 HELPER(u64, ktime_get_coarse_ns, void);
 HELPER(long, redirect, u32 ifindex, u64 flags);
+HELPER(long, redirect_neigh, u32 ifindex, void *next_hop, int length, u64 flags);
 HELPER(long, clone_redirect, struct __sk_buff *skb, u32 ifindex, u64 flags);
 HELPER(long, ringbuf_output, void *ring, void *data, u64 size, u64 flags);
 HELPER(long, xdp_adjust_head, struct xdp_md *ctx, int delta);
@@ -38,6 +39,12 @@ HELPER(long, skb_change_tail, struct __sk_buff *skb, u32 length, u64 flags);
 HELPER(long, skb_adjust_room, struct __sk_buff *skb, int delta, u32 mode, u64 flags);
 HELPER(long, skb_vlan_push, struct __sk_buff *skb, u16 ethertype, u16 tag);
 HELPER(long, skb_vlan_pop, struct __sk_buff *skb);
+HELPER(struct bpf_sock *, skc_lookup_tcp, void *ctx, struct bpf_sock_tuple *tuple, u32 length,
+       u64 netns, u64 flags);
+HELPER(struct bpf_sock *, sk_lookup_udp, void *ctx, struct bpf_sock_tuple *tuple, u32 length,
+       u64 netns, u64 flags);
+HELPER(long, sk_release, void *socket);
+HELPER(long, tcp_check_syncookie, void *socket, void *ip, u32 ip_length, void *tcp, u32 tcp_length);
 HELPER(long, l4_csum_replace, struct __sk_buff *skb, u32 offset, u64 from, u64 to, u64 flags);
 
 INLINE void *frame_start(const struct xdp_md *ctx)
@@ -48,6 +55,21 @@ INLINE void *frame_start(const struct xdp_md *ctx)
 INLINE void *frame_end(const struct xdp_md *ctx)
 {
 	return (void *)(long)ctx->data_end;
+}
+
+INLINE u64 bounded(u64 index, u64 power_of_two)
+{
+	OPAQUE(index);
+	return index & (power_of_two - 1);
+}
+
+// A range check that the verifier can follow. Left to itself, the compiler tests `*value - least`
+// or `*value != 0`, from which Linux 6.1 learns nothing of `*value`.
+INLINE bool within(u64 *value, u64 least, u64 most)
+{
+	OPAQUE(*value);
+	OPAQUE(least);
+	return *value >= least && *value <= most;
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";

@@ -14,6 +14,7 @@ enum limits {
 	CHUNK_BYTES = 1 << 22,
 	CHUNKS = 1 << 10,
 	TABLE_ALIGNMENT = 64,
+	SUBSETS = 32,
 	CAPTURE_ON = 1 << 16,
 	CAPTURE_LEASE_TICKS = 3,
 	CAPTURE_BYTES = 2048,
@@ -32,6 +33,10 @@ enum verdict {
 	VERDICT_DROP_FRAGMENT_BEFORE_FIRST,
 	VERDICT_DROP_TOO_MANY_HEADERS,
 	VERDICT_DROP_NO_HEADROOM,
+	VERDICT_DROP_DENIED,
+	VERDICT_DROP_NOT_ALLOWED,
+	VERDICT_DROP_OVER_LIMIT,
+	VERDICT_DROP_LOOP,
 	VERDICT_SLOTS = 32,
 };
 
@@ -49,6 +54,12 @@ enum event {
 	EVENT_FLOW_HIT,
 	EVENT_FLOW_TABLE_FULL,
 	EVENT_SYN_NOT_REMEMBERED,
+	EVENT_SECOND_CHANCE_OFFERED,
+	EVENT_SECOND_CHANCE_TRIMMED,
+	EVENT_QUIC_ROUTED,
+	EVENT_QUIC_UNROUTABLE,
+	EVENT_STEERED,
+	EVENT_STEERING_FELL_BACK,
 	EVENT_SLOTS = 32,
 };
 
@@ -60,12 +71,27 @@ struct frontend {
 	u64 reserved;
 };
 
-// How a member's packets leave. The first two are all that the common path handles.
+// How a member's packets leave. The common path handles IP-in-IP in either family, untagged.
 enum exit {
 	EXIT_NONE, // no next hop
 	EXIT_IPV4,
 	EXIT_IPV6,
 	EXIT_GENERAL,
+	EXIT_LOCAL, // the backend is this host
+};
+
+enum forward {
+	FORWARD_IPIP,
+	FORWARD_GUE,
+	FORWARD_GRE,
+	FORWARD_DIRECT,
+};
+
+// Whether a member would be given a new flow, and if not, whether it is likely to be alive.
+enum role {
+	ROLE_SERVING,
+	ROLE_IDLE,
+	ROLE_FAILING,
 };
 
 // One backend of one service: a cache line with all that forwarding to it needs. The daemon
@@ -80,21 +106,81 @@ struct member {
 	u32 ifindex; // zero for the balancer's own interface
 	u8 exit;
 	bool ipv6;
-	u16 reserved;
+	u8 forward;
+	bool marked;        // its service has second chance
 	u16 keeps_flows_of; // `service` while flows may stay, else zero
 	u16 service;        // zero in a free record
 	u8 protocol;
 	bool listed; // false once the backend is out of the configuration
-	u16 unused;
+	u8 role;
+	u8 unused;
 };
 
 // A Maglev table's header. `members` member IDs (u32) follow it, then the slots (u16), each an
 // index into those IDs. A table is never changed: a new one takes its place.
+//
+// Whatever else lives in the chunks has this header too, with no slots, and its length in 32-bit
+// words as `members`.
 struct table {
 	u64 seed;
 	u64 digest; // of all that the table was built from
 	u32 slots;
 	u32 members;
+};
+
+// Who has owned each slot lately. `owners` member IDs (u32) follow, then `depth` indices into them
+// (u16) for each slot: its present owner, then the most recent ones, then index zero for nobody.
+struct history {
+	struct table header;
+	u32 slots;
+	u32 depth;
+	u32 owners;
+	u32 unused;
+};
+
+// The frontends that have a prefix or a range of ports. Each field is a place in the chunks.
+struct ranges {
+	u32 addresses[2]; // by family: spans that give an address its class
+	u32 ports;        // spans that give a class, protocol and port their service
+	u32 source;       // for the daemon alone: what the spans were made from
+};
+
+enum feature {
+	FEATURE_ACCESS = 1 << 0,
+	FEATURE_HISTORY = 1 << 1,
+	FEATURE_QUIC = 1 << 2,
+	FEATURE_NO_LOOKUP = 1 << 3, // stateless, and no entry from before is left
+	FEATURE_NO_INSERT = 1 << 4, // stateless
+	FEATURE_STEERING = 1 << 5,
+	FEATURE_LIMIT = 1 << 6,
+	FEATURE_HASH_SOURCE = 1 << 7,
+	FEATURE_HASH_PORT = 1 << 8,
+	FEATURE_LOOP_GUARD = 1 << 9,
+	// The hash changed while the service was stateless, so a TCP flow that has no entry was
+	// placed by the former one.
+	FEATURE_FORMER_HASH = 1 << 10,
+	FEATURE_FORMER_SOURCE = 1 << 11,
+	FEATURE_FORMER_PORT = 1 << 12,
+};
+
+enum access {
+	ACCESS_ALLOWED,
+	ACCESS_DENIED,
+	ACCESS_UNLISTED,
+};
+
+// What a service's features need. The u32 are places in the chunks, or zero.
+struct policy {
+	u32 access[2];   // by family: spans of enum access
+	u32 steering[2]; // by family: spans of indices into `subsets`, plus one
+	u32 server_ids;  // spans of member IDs
+	u32 history;
+	u32 subsets[SUBSETS]; // tables
+	u8 server_id_bytes;
+	u8 quic_configs; // a bit for each config ID that is routable
+	u8 unused[6];
+	u64 flow_interval; // nanoseconds
+	u64 flows_due;     // the data path's own: see within_limit()
 };
 
 struct chunk {
@@ -155,6 +241,9 @@ struct state {
 	struct member members[MEMBER_IDS] __attribute__((aligned(64)));
 	struct frontend frontends[FRONTEND_SLOTS];
 	struct service_record services[SERVICE_IDS];
+	struct ranges ranges[2]; // one for each half of `frontends`
+	u32 features[SERVICE_IDS];
+	struct policy policies[SERVICE_IDS];
 };
 
 struct service_counters {

@@ -1,37 +1,58 @@
 // Looks a flow up in its service's Maglev table.
 #pragma once
 
-#include "state.h"
+#include "chunks.h"
+#include "decision.h"
 #include "xxh64.h"
 
-// Tables are carved out of chunks, which the daemon adds as it needs them.
-struct {
-	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, u32);
-} chunks SEC(".maps");
-
-INLINE const void *in_chunk(const struct chunk *chunk, u32 offset)
+INLINE u32 slot_of(u32 hash, u32 slots)
 {
-	return chunk->bytes + bounded(offset, CHUNK_BYTES);
+	return (u64)hash * slots >> 32;
+}
+
+// The high half of the hash that docs/hashing.md defines. A mode leaves fields out by zeroing them.
+OUTLINE u32 maglev_hash(const struct decision *decision, u64 seed)
+{
+	if (!decision)
+		return 0;
+	struct flow flow = decision->flow;
+	bool former = decision->features & FEATURE_FORMER_HASH && !(decision->tcp_flags & TCP_SYN);
+
+	if (decision->features & (former ? FEATURE_FORMER_SOURCE : FEATURE_HASH_SOURCE))
+		flow = (struct flow){.client = flow.client, .ipv6 = flow.ipv6};
+	else if (decision->features & (former ? FEATURE_FORMER_PORT : FEATURE_HASH_PORT))
+		flow = (struct flow){.ports = flow.ports & 0xffff0000};
+	return xxh64_flow(&flow, seed) >> 32;
+}
+
+// The table of the client's subset, or else the service's. A subset that is down has none.
+INLINE u32 table_for(struct decision *decision)
+{
+	if (decision->features & FEATURE_STEERING) {
+		const struct policy *policy = policy_of(decision->service);
+		u32 subset = look_up_address(policy->steering, &decision->flow.client,
+		                             decision->flow.ipv6);
+		u32 place = subset ? READ_ONCE(policy->subsets[bounded(subset - 1, SUBSETS)]) : 0;
+
+		decision->steering = !subset ? UNSTEERED : place ? STEERED : FELL_BACK;
+		if (place)
+			return place;
+	}
+	return READ_ONCE(state.tables[bounded(decision->service, SERVICE_IDS)]);
 }
 
 // Returns the member that the table names, or zero if the service has no backend to offer.
-INLINE u32 maglev_member(u32 service, const struct flow *flow)
+OUTLINE u32 maglev_member(struct decision *decision)
 {
-	u32 place = READ_ONCE(state.tables[bounded(service, SERVICE_IDS)]);
-	u32 chunk_index = place / (CHUNK_BYTES / TABLE_ALIGNMENT);
-	u32 zero = 0;
+	u32 place = decision ? table_for(decision) : 0;
+	const struct chunk *chunk = chunk_of(place);
 
-	void *map = place ? bpf_map_lookup_elem(&chunks, &chunk_index) : NULL;
-	const struct chunk *chunk = map ? bpf_map_lookup_elem(map, &zero) : NULL;
 	if (!chunk)
 		return 0;
-
 	const struct table *table = in_chunk(chunk, place * TABLE_ALIGNMENT);
+	u32 slot = slot_of(maglev_hash(decision, table->seed), table->slots);
 	u32 members = place * TABLE_ALIGNMENT + sizeof(*table);
 	u32 slots = members + table->members * sizeof(u32);
-	u32 slot = (xxh64_flow(flow, table->seed) >> 32) * table->slots >> 32;
 	u16 index = *(const u16 *)in_chunk(chunk, slots + slot * sizeof(u16));
 
 	return *(const u32 *)in_chunk(chunk, members + index * sizeof(u32));

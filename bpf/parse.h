@@ -29,6 +29,7 @@ struct ip_packet {
 	u32 fragment_id;
 	u8 protocol;
 	u8 traffic_class;
+	u8 ttl;
 	u8 fragment;
 	bool ipv6;
 	bool may_fragment;
@@ -70,6 +71,7 @@ INLINE enum parse_result parse_ipv4(struct xdp_md *ctx, struct ip_packet *packet
 	packet->length = swap16(ip.length);
 	packet->protocol = ip.protocol;
 	packet->traffic_class = ip.traffic_class;
+	packet->ttl = ip.ttl;
 	packet->may_fragment = !(ip.fragment & IPV4_DONT_FRAGMENT);
 	packet->fragment_id = ip.id | ip.protocol << 16; // RFC 791 keys reassembly on both
 	if (ip.fragment & IPV4_FRAGMENT_OFFSET)
@@ -124,6 +126,7 @@ INLINE enum parse_result parse_ipv6(struct xdp_md *ctx, struct ip_packet *packet
 	packet->length = IPV6_BYTES + swap16(ip.payload_length);
 	packet->protocol = ip.protocol;
 	packet->traffic_class = ipv6_traffic_class(&ip);
+	packet->ttl = ip.ttl;
 	if (!ipv6_version_is_right(&ip))
 		return PARSE_MALFORMED;
 
@@ -164,4 +167,17 @@ INLINE bool tcp_is_sound(const struct tcp *tcp, u32 available)
 INLINE bool udp_is_sound(const struct udp *udp, u32 available)
 {
 	return swap16(udp->length) >= sizeof(*udp) && swap16(udp->length) <= available;
+}
+
+INLINE bool is_icmp(const struct ip_packet *packet)
+{
+	return packet->protocol == (packet->ipv6 ? PROTOCOL_ICMPV6 : PROTOCOL_ICMP);
+}
+
+INLINE bool is_icmp_error(const struct icmp *icmp, bool ipv6)
+{
+	if (ipv6)
+		return icmp->type < ICMPV6_ECHO_REQUEST;
+	return icmp->type == ICMP_UNREACHABLE || icmp->type == ICMP_TIME_EXCEEDED ||
+	       icmp->type == ICMP_PARAMETER_PROBLEM;
 }

@@ -1,9 +1,21 @@
 // Sends a health probe down the clients' path. The daemon opens an ordinary socket to the VIP and
 // names a member in the socket's priority; this program, on TC egress, encapsulates its packets
 // as the balancer would. The priority is used because firewalls and routing rules own the mark.
-#include "encap.h"
+#include "headers.h"
 
 #define PROBE_TAG 0x1bc7 // the priority's bits above the member ID
+
+struct probe_space {
+	struct headers headers;
+	struct candidates alone;
+};
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	MAP_NUMBER(max_entries, 1);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct probe_space);
+} probe_space SEC(".maps");
 
 INLINE bool read_inner(struct __sk_buff *skb, struct inner *inner)
 {
@@ -23,36 +35,42 @@ INLINE bool read_inner(struct __sk_buff *skb, struct inner *inner)
 	return true;
 }
 
-INLINE bool wrap(struct __sk_buff *skb, const struct member *member, bool ipv6,
-                 const struct inner *inner)
+// With second chance the probe has that header, which only an agent opens.
+INLINE bool wrap(struct __sk_buff *skb, u32 id, struct probe_space *own)
 {
-	u64 flags = ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4;
+	const struct member *member = member_at(id);
+	u64 flags = member->ipv6 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 : BPF_F_ADJ_ROOM_ENCAP_L3_IPV4;
 
-	if (bpf_skb_adjust_room(skb, ip_header_bytes(ipv6), BPF_ADJ_ROOM_MAC, flags))
+	if (member->marked || member->forward == FORWARD_GUE)
+		flags |= BPF_F_ADJ_ROOM_ENCAP_L4_UDP;
+	else if (member->forward == FORWARD_GRE)
+		flags |= BPF_F_ADJ_ROOM_ENCAP_L4_GRE;
+	own->alone.count = member->marked;
+	write_headers(&own->headers, id, &own->alone, false);
+
+	u64 bytes = own->headers.length;
+	if (bytes > ETHERNET_BYTES &&
+	    bpf_skb_adjust_room(skb, bytes - ETHERNET_BYTES, BPF_ADJ_ROOM_MAC, flags))
 		return false;
-	void *frame = (void *)(long)skb->data;
-	if (frame + ETHERNET_BYTES + ip_header_bytes(ipv6) > (void *)(long)skb->data_end)
-		return false;
-	write_headers(frame, member, 0, ipv6, inner);
-	return true;
+	return within(&bytes, ETHERNET_BYTES, MAX_HEADERS_BYTES) &&
+	       !bpf_skb_store_bytes(skb, 0, own->headers.bytes, bytes, 0);
 }
 
 // A probe that cannot be encapsulated is dropped: left alone, it might reach another backend.
 SEC("tc")
 int lbctl_probe(struct __sk_buff *skb)
 {
-	u32 priority = skb->priority;
-	struct inner inner;
+	u32 priority = skb->priority, zero = 0;
 
 	if (priority >> MEMBER_BITS != PROBE_TAG)
 		return TC_CONTINUE;
 	skb->priority = 0;
 
 	const struct member *member = member_at(priority);
-	if (member->exit == EXIT_NONE || (skb->vlan_present && bpf_skb_vlan_pop(skb)) ||
-	    !read_inner(skb, &inner))
-		return TC_DROP;
-	if (member->ipv6 ? !wrap(skb, member, true, &inner) : !wrap(skb, member, false, &inner))
+	struct probe_space *own = bpf_map_lookup_elem(&probe_space, &zero);
+
+	if (!own || member->exit == EXIT_NONE || (skb->vlan_present && bpf_skb_vlan_pop(skb)) ||
+	    !read_inner(skb, &own->headers.inner) || !wrap(skb, priority, own))
 		return TC_DROP;
 	if (member->vlan && bpf_skb_vlan_push(skb, ETHERTYPE_VLAN, member->vlan))
 		return TC_DROP;

@@ -21,21 +21,6 @@ INLINE struct counters *own_counters(void)
 	return bpf_map_lookup_elem(&counters, &cpu);
 }
 
-INLINE u64 bounded(u64 index, u64 power_of_two)
-{
-	OPAQUE(index);
-	return index & (power_of_two - 1);
-}
-
-// A range check that the verifier can follow. Left to itself, the compiler tests `*value - least`
-// or `*value != 0`, from which Linux 6.1 learns nothing of `*value`.
-INLINE bool within(u64 *value, u64 least, u64 most)
-{
-	OPAQUE(*value);
-	OPAQUE(least);
-	return *value >= least && *value <= most;
-}
-
 INLINE const struct member *member_at(u32 id)
 {
 	const struct member *member = &state.members[bounded(id, MEMBER_IDS)];
@@ -53,4 +38,25 @@ INLINE u64 clock_fine(void)
 INLINE u32 clock_now(void)
 {
 	return (clock_fine() >> 32) & STAMP_MASK;
+}
+
+INLINE u32 features_of(u32 service)
+{
+	return READ_ONCE(state.features[bounded(service, SERVICE_IDS)]);
+}
+
+INLINE struct policy *policy_of(u32 service)
+{
+	struct policy *policy = &state.policies[bounded(service, SERVICE_IDS)];
+
+	OPAQUE(policy);
+	return policy;
+}
+
+INLINE void count_event(enum event event)
+{
+	struct counters *count = own_counters();
+
+	if (count)
+		count->events[event]++;
 }

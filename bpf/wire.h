@@ -36,6 +36,7 @@ enum protocol {
 	PROTOCOL_IPV6 = 41,
 	PROTOCOL_ROUTING = 43,
 	PROTOCOL_FRAGMENT = 44,
+	PROTOCOL_GRE = 47,
 	PROTOCOL_AUTHENTICATION = 51,
 	PROTOCOL_ICMPV6 = 58,
 	PROTOCOL_DESTINATION_OPTIONS = 60,
@@ -112,6 +113,12 @@ struct udp {
 	u16 checksum;
 };
 
+// With no checksum, key or sequence number (RFC 2784).
+struct gre {
+	u16 flags;
+	u16 type;
+};
+
 struct icmp {
 	u8 type;
 	u8 code;
@@ -158,13 +165,14 @@ INLINE u16 checksum_after(u16 checksum, u16 old, u16 new)
 	return checksum_of((u64)(u16)~checksum + (u16)~old + new);
 }
 
-// Writes a header with no options. It is for an atomic datagram (RFC 6864): DF set, ID zero.
+// Writes a header with no options. It is for an atomic datagram (RFC 6864): DF is set, so the ID
+// may be anything.
 INLINE void write_ipv4(void *at, u32 source, u32 destination, u8 protocol, u8 traffic_class,
-                       u16 length)
+                       u16 length, u16 id)
 {
 	u32 *words = at;
 	u32 first = IPV4_PLAIN | traffic_class << 8 | (u32)swap16(length) << 16;
-	u32 second = (u32)IPV4_DONT_FRAGMENT << 16;
+	u32 second = (u32)IPV4_DONT_FRAGMENT << 16 | id;
 	u32 third = DEFAULT_TTL | protocol << 8;
 
 	words[0] = first;

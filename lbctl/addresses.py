@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Prefix = ipaddress.IPv4Network | ipaddress.IPv6Network
+Vip = Address | Prefix
 Protocol = Literal["tcp", "udp"]
 
 PROTOCOL_NUMBERS: dict[Protocol, int] = {"tcp": 6, "udp": 17}
@@ -47,6 +48,28 @@ def parse_prefix(text: str) -> Prefix:
     return interface.network
 
 
+def parse_vip(text: str) -> Vip:
+    """A prefix of one address is that address."""
+    if "/" not in text:
+        return parse_host_address(text)
+    prefix = parse_prefix(text)
+    if prefix.prefixlen < 8:
+        raise ValueError("use a prefix of at least 8 bits")
+    first = parse_host_address(str(prefix.network_address))
+    if first.version != prefix.version:
+        raise ValueError("write an IPv4 prefix in IPv4's own notation")
+    return first if prefix.num_addresses == 1 else prefix
+
+
+def as_prefix(vip: Vip) -> Prefix:
+    return vip if isinstance(vip, Prefix) else ipaddress.ip_network(vip)
+
+
+def sample_of(vip: Vip) -> Address:
+    """An address that stands for a VIP in probes."""
+    return vip[1] if isinstance(vip, Prefix) else vip
+
+
 def parse_endpoint(text: str) -> tuple[Address, int]:
     host, _, port = text.strip().rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
@@ -65,6 +88,11 @@ def format_endpoint(address: Address, port: int) -> str:
 def canonical_order(address: Address) -> tuple[int, int]:
     """IPv4 before IPv6, each in numerical order."""
     return address.version, int(address)
+
+
+def vip_order(vip: Vip) -> tuple[int, int, int]:
+    prefix = as_prefix(vip)
+    return *canonical_order(prefix.network_address), prefix.prefixlen
 
 
 def pad(address: Address) -> bytes:

@@ -1,42 +1,24 @@
 """Attaches, describes and detaches the agent. Nothing of it runs in user space afterwards."""
 
-import ctypes as c
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from enum import IntEnum
 from pathlib import Path
 from typing import TypedDict
 
-from lbctl import native
-from lbctl.addresses import Address, Prefix, pad, parse_address, parse_prefix
-from lbctl.agent import host, record
+from lbctl.addresses import Prefix, Vip, parse_prefix, parse_vip, sample_of
+from lbctl.agent import host, programs, record
+from lbctl.agent.layout import AGENT_VIPS
 from lbctl.agent.record import Record
 from lbctl.datapath.hop import HEADER_BYTES
 from lbctl.errors import LbctlError
-from lbctl.kernel import bpf, hooks, netlink, pins
-from lbctl.kernel.bpf import BpfObject, Handle, Map, MapType, Shape
+from lbctl.kernel import hooks, netlink, pins
+from lbctl.kernel.bpf import Handle, Map
 from lbctl.kernel.chain import Stage
 from lbctl.kernel.hooks import XdpHook
 from lbctl.kernel.netlink import Link
 from lbctl.kernel.tc import Direction, TcHooks
 
-MAX_VIPS = 4096
 MAX_SOURCES = 4096
-_KEY = struct.Struct("II16s")
-
-
-class AgentVerdict(IntEnum):
-    PASSED = 0
-    OPENED = 1
-    UNKNOWN_SOURCE = 2
-    UNKNOWN_VIP = 3
-    MALFORMED = 4
-    DROP_CONGESTED = 5
-
-
-class AgentCounters(c.Structure):
-    _fields_ = [("verdicts", c.c_uint64 * 8)]
 
 
 class AgentStatus(TypedDict):
@@ -45,22 +27,31 @@ class AgentStatus(TypedDict):
     native_refusal: str | None
     vips: list[str]
     sources: list[str]
+    peers: list[str]
     mtu: int
+    hold: float
     counters: dict[str, int]
 
 
 def attach(
     pin_dir: str,
     name: str,
-    vips: Sequence[Address],
+    vips: Sequence[Vip],
     sources: Sequence[Prefix],
     mtu: int | None,
     mode: str,
+    peers: Sequence[Prefix] = (),
+    hold: float = programs.DEFAULT_HOLD,
 ) -> AgentStatus:
-    """A second attach replaces the lists of the first, with no gap."""
+    """A second attach replaces the lists of the first, with no gap.
+
+    The peers are by default the interface's own subnets, which can reach a VIP here in any case.
+    """
     pins.require_privileges()
-    if len(vips) > MAX_VIPS or len(sources) > MAX_SOURCES:
-        raise LbctlError(f"the agent takes at most {MAX_VIPS} VIPs and {MAX_SOURCES} sources")
+    if len(vips) > AGENT_VIPS or len(sources) + len(peers) > MAX_SOURCES:
+        raise LbctlError(
+            f"the agent takes at most {AGENT_VIPS} VIPs, and {MAX_SOURCES} sources and peers"
+        )
     links = netlink.current_links()
     interface = netlink.xdp_interface(links, name)
     directory = pins.directory(pin_dir, record.ROLE, name)
@@ -73,6 +64,8 @@ def attach(
             vips=list(dict.fromkeys(map(str, vips))),
             sources=list(dict.fromkeys(map(str, sources))),
             mtu=room,
+            peers=list(dict.fromkeys(map(str, peers or host.subnets(interface, links.values())))),
+            hold=hold,
         )
         try:
             _install(directory, wanted, interface, links, mode, _others(pin_dir, directory))
@@ -98,28 +91,6 @@ def status(pin_dir: str, name: str | None = None) -> list[AgentStatus]:
     return [_describe(d, r, links) for d, r in found.items() if name in (None, r.interface)]
 
 
-def load(vips: Sequence[Address], sources: Sequence[Prefix], mtu: int, counters: Map) -> BpfObject:
-    vip_set = Map.create("vips", Shape(MapType.HASH, _KEY.size, 1, len(vips)))
-    for vip in vips:
-        vip_set.put(_KEY.pack(32 + vip.max_prefixlen, vip.version, pad(vip)), b"\1")
-    trie = Shape(MapType.LPM_TRIE, _KEY.size, 1, len(sources), bpf.NO_PREALLOCATION)
-    source_set = Map.create("sources", trie)
-    for source in sources:
-        key = _KEY.pack(32 + source.prefixlen, source.version, pad(source.network_address))
-        source_set.put(key, b"\1")
-    maps = {"vips": vip_set, "sources": source_set, "counters": counters}
-    return BpfObject(native.compiled("agent.bpf.o"), maps, struct.pack("I", mtu))
-
-
-def new_counters() -> Map:
-    return Map.create("agent", bpf.array_of(AgentCounters, bpf.possible_cpus()))
-
-
-def read_counters(counters: Map) -> dict[str, int]:
-    cpus = (AgentCounters * counters.shape.entries).from_buffer_copy(counters.memory)
-    return {kind.name.lower(): sum(cpu.verdicts[kind] for cpu in cpus) for kind in AgentVerdict}
-
-
 def _install(
     directory: Path,
     wanted: Record,
@@ -131,12 +102,16 @@ def _install(
     """Each change to the host is recorded before it is made, so that detach can undo it."""
     hook, tc = XdpHook(interface, directory), TcHooks(interface, directory)
     hook.require_free()
-    if (counters := Map.pinned(directory / "counters")) is None:
-        (counters := new_counters()).pin(directory / "counters")
-    vips = list(map(parse_address, wanted.vips))
-    programs = load(vips, list(map(parse_prefix, wanted.sources)), wanted.mtu, counters)
+    vips = list(map(parse_vip, wanted.vips))
+    sources, peers = (list(map(parse_prefix, each)) for each in (wanted.sources, wanted.peers))
+    exits = host.exits(interface, links.values(), frozenset(map(sample_of, vips)))
+    loaded = programs.load(
+        programs.Settings(vips, sources, wanted.mtu, peers, wanted.hold, exits),
+        programs.pinned_counters(directory / "counters"),
+        programs.relay_cookie(directory),
+    )
 
-    present = {str(address) for link in links.values() for address in link.addresses}
+    present = host.local_vips(links.values())
     foreign = present.difference(wanted.added_vips, *(other.added_vips for other in others))
     ours = [vip for vip in wanted.vips if vip not in foreign]
     leaving = [vip for vip in wanted.added_vips if vip not in ours]
@@ -146,8 +121,9 @@ def _install(
 
     host.quieten_arp(arp)
     host.add_vips(ours)
-    refusal = hook.attach([Stage(programs.program("lbctl_agent"))], mode)
-    tc.attach(Direction.EGRESS, programs.program("lbctl_agent_mss"))
+    tc.attach(Direction.INGRESS, loaded.program("lbctl_agent_relay"))
+    refusal = hook.attach([Stage(loaded.program("lbctl_agent"))], mode)
+    tc.attach(Direction.EGRESS, loaded.program("lbctl_agent_mss"))
     host.remove_vips(_unshared(leaving, others))
     wanted.added_vips = ours
     wanted.native_refusal = refusal or wanted.native_refusal
@@ -168,7 +144,9 @@ def _undo(
     elif before is None:
         _remove(directory, reached, others)
     elif reached != before:
-        former = replace(reached, vips=before.vips, sources=before.sources, mtu=before.mtu)
+        former = replace(
+            before, added_vips=reached.added_vips, former_sysctls=reached.former_sysctls
+        )
         _install(directory, former, interface, links, "auto", others)
 
 
@@ -190,8 +168,10 @@ def _describe(directory: Path, attached: Record, links: dict[int, Link]) -> Agen
         native_refusal=attached.native_refusal,
         vips=attached.vips,
         sources=attached.sources,
+        peers=attached.peers,
         mtu=attached.mtu,
-        counters=read_counters(counters) if counters else {},
+        hold=attached.hold,
+        counters=programs.read_counters(counters) if counters else {},
     )
 
 

@@ -16,6 +16,8 @@ class Record:
     vips: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     mtu: int = 0  # the most that a client's packet may be
+    peers: list[str] = field(default_factory=list)
+    hold: float = 0
     added_vips: list[str] = field(default_factory=list)  # those that were not on the host before
     former_sysctls: dict[str, str] = field(default_factory=dict)
     made_qdisc: bool = False  # set by earlier releases; TcHooks now keeps its own mark

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lbctl.addresses import Address
+from lbctl.addresses import Vip
 from lbctl.bgp import protocol, render
 from lbctl.bgp.instance import Instance, Streams
 from lbctl.bgp.protocol import Report, Request
@@ -19,7 +19,7 @@ class Desired:
     """Only the latest is kept, so nothing piles up while the relay is slow or away."""
 
     setup: Setup | None = None
-    wishes: dict[Address, RouteWish] | None = None
+    wishes: dict[Vip, RouteWish] | None = None
     serial: int = 0
     heartbeat: bool = False  # one is waiting to be passed on
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -30,7 +30,7 @@ class Desired:
 
 
 def _difference(
-    old: Mapping[Address, RouteWish], new: Mapping[Address, RouteWish]
+    old: Mapping[Vip, RouteWish], new: Mapping[Vip, RouteWish]
 ) -> dict[str, str | None]:
     left = dict(old)
     changes: dict[str, str | None] = {}

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from lbctl.addresses import Address
+from lbctl.addresses import Address, Vip
 from lbctl.api.types import BgpStatus
 from lbctl.bgp.client import Desired
 from lbctl.bgp.instance import Instance
@@ -49,7 +49,7 @@ class Speaker:
         elif not setup and not self._stopping:
             self._stopping = asyncio.create_task(self._stop(self._let_go()))
 
-    def update(self, wishes: Mapping[Address, RouteWish]) -> None:
+    def update(self, wishes: Mapping[Vip, RouteWish]) -> None:
         """Every VIP. Until the first call, whatever stands is left standing."""
         if wishes != self._desired.wishes:
             self._desired.wishes = dict(wishes)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 
-from lbctl.addresses import Address, canonical_order, parse_address
+from lbctl.addresses import Vip, parse_vip, vip_order
 from lbctl.api.types import PeerStatus, RouteStatus
 from lbctl.bgp.client import Desired
 from lbctl.bgp.dial import HANGS_UP
@@ -30,7 +30,7 @@ class View:
         self.settled: int | None = None
         self.sessions: dict[str, SessionReport] = {}
         self._desired = desired
-        self._outcomes: dict[Address, Outcome] = {}
+        self._outcomes: dict[Vip, Outcome] = {}
         self._errors: dict[str, str] = {}
         self._ending: str | None = None
         self._stood_at = -math.inf
@@ -72,7 +72,7 @@ class View:
         obstacles = {version: self._obstacle(setup, version) for version in (4, 6)}
         return [
             self._route(vip, everything[vip], obstacles[vip.version])
-            for vip in sorted(everything, key=canonical_order)
+            for vip in sorted(everything, key=vip_order)
         ]
 
     def _peer(self, peer: PeerSetup, name: str) -> PeerStatus:
@@ -85,7 +85,7 @@ class View:
             last_error=self._errors.get(name),
         )
 
-    def _route(self, vip: Address, wish: RouteWish, obstacle: str) -> RouteStatus:
+    def _route(self, vip: Vip, wish: RouteWish, obstacle: str) -> RouteStatus:
         outcome, reason = self._outcomes.get(vip), wish.reason
         if outcome == "announced" and wish.action == "withdraw":
             reason = f"being withdrawn: {reason}"
@@ -128,9 +128,9 @@ class View:
             log(logging.INFO, f"BGP peer {peer} is established", peer=peer, state="established")
 
     def _note_routes(self, outcomes: Mapping[str, Outcome]) -> None:
-        changes: dict[Outcome, list[Address]] = {}
+        changes: dict[Outcome, list[Vip]] = {}
         for text, outcome in outcomes.items():
-            vip = parse_address(text)
+            vip = parse_vip(text)
             before = self._outcomes.pop(vip, "absent")
             if outcome != "absent":
                 self._outcomes[vip] = outcome
@@ -139,7 +139,7 @@ class View:
         for outcome, vips in changes.items():
             self._log_routes(outcome, vips)
 
-    def _log_routes(self, outcome: Outcome, vips: list[Address]) -> None:
+    def _log_routes(self, outcome: Outcome, vips: list[Vip]) -> None:
         verb = {"announced": "announced", "refused": "not announced", "absent": "withdrawn"}[
             outcome
         ]
@@ -150,11 +150,11 @@ class View:
             message = f"{len(vips)} VIPs are {verb}, among them {vips[0]}: {why}"
             log(level, message, count=len(vips), reason=why, **fields)
             return
-        for vip in sorted(vips, key=canonical_order):
+        for vip in sorted(vips, key=vip_order):
             why = self._why(vip, outcome)
             log(level, f"VIP {vip} is {verb}: {why}", vip=str(vip), reason=why, **fields)
 
-    def _why(self, vip: Address, outcome: Outcome) -> str:
+    def _why(self, vip: Vip, outcome: Outcome) -> str:
         setup, wishes = self._desired.setup, self._desired.wishes
         wish = _INHERITED if wishes is None else wishes.get(vip, _UNLISTED)
         if outcome == "refused":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from lbctl import places
-from lbctl.addresses import Address, Prefix, parse_host_address, parse_prefix
+from lbctl.addresses import Prefix, Vip, parse_prefix, parse_vip
 from lbctl.cli.options import ListingCommand, json_option, parsed_by
 from lbctl.cli.screen import Line, show, show_json
 from lbctl.errors import LbctlError
@@ -35,8 +35,8 @@ def agent() -> None:
     multiple=True,
     required=True,
     metavar="ADDRESS...",
-    callback=parsed_by(parse_host_address),
-    help="The VIPs that this host serves.",
+    callback=parsed_by(parse_vip),
+    help="The VIPs that this host serves, as addresses or prefixes.",
 )
 @click.option(
     "--from",
@@ -46,6 +46,20 @@ def agent() -> None:
     metavar="CIDR...",
     callback=parsed_by(parse_prefix),
     help="The balancers' outer source addresses.",
+)
+@click.option(
+    "--peers",
+    multiple=True,
+    metavar="CIDR...",
+    callback=parsed_by(parse_prefix),
+    help="For second chance: the other backends, beyond --from. Default: the interface's subnets.",
+)
+@click.option(
+    "--hold",
+    type=click.IntRange(0, 600),
+    default=10,
+    metavar="SECONDS",
+    help="For second chance: how long a reset is put off when no backend owns a connection.",
 )
 @click.option(
     "--mtu",
@@ -59,8 +73,10 @@ def agent() -> None:
 @json_option
 def attach(
     interface: str,
-    vips: list[Address],
+    vips: list[Vip],
     sources: list[Prefix],
+    peers: list[Prefix],
+    hold: int,
     mtu: int | None,
     mode: str,
     pin_dir: str,
@@ -69,7 +85,7 @@ def attach(
     """Put the VIPs on lo, attach the decapsulator, and exit. Run again, it replaces the lists."""
     from lbctl.agent import attachment
 
-    _report([attachment.attach(pin_dir, interface, vips, sources, mtu, mode)], as_json)
+    _report([attachment.attach(pin_dir, interface, vips, sources, mtu, mode, peers, hold)], as_json)
 
 
 @agent.command()
@@ -114,6 +130,7 @@ def _lines(each: AgentStatus) -> Iterator[Line]:
     yield Line(f"lbctl agent on {each['interface']}, {mode}", "bold")
     yield Line(f"VIPs     {', '.join(each['vips'])}")
     yield Line(f"From     {', '.join(each['sources'])}")
+    yield Line(f"Peers    {', '.join(each['peers']) or 'none'}")
     yield Line(f"MSS      leaves room for the outer header: packets up to {each['mtu']} bytes")
     yield Line("Packets  " + ", ".join(f"{name} {n:,}" for name, n in each["counters"].items()))
     if each["mode"] == "generic" and each["native_refusal"]:

@@ -1,31 +1,38 @@
 """A `[service.NAME]` table."""
 
+from collections.abc import Hashable, Iterator
 from functools import cached_property, lru_cache
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, model_validator
 
-from lbctl.addresses import Address, Protocol, parse_host_address
+from lbctl.addresses import Address, Prefix, Protocol, Vip, parse_host_address, parse_vip, sample_of
+from lbctl.config import features
 from lbctl.config.check import Check, parse_check
 from lbctl.config.discovery import Discoverable
+from lbctl.config.features import Quic, ServerId, Steer
+from lbctl.config.ports import ANY, PortRange, ends_of, parse_ports
+from lbctl.config.prefixes import Prefixes, PrefixList
 from lbctl.config.values import (
     Flag,
     HostAddress,
     OneOrMany,
-    Port,
     Section,
     as_list,
     choice,
     duration,
+    from_text,
     integer,
     require_distinct,
 )
 from lbctl.decide import maglev
-from lbctl.decide.plan import Frontend
+from lbctl.decide.matching import Frontend
+from lbctl.decide.plan import MAX_SUBSETS, Forward, Policy, QuicPlan
 
 MAX_FRONTENDS = 16_384
+MAX_HISTORY_SLOTS = 250_000  # so that eight owners of each fit a chunk
 
-T = TypeVar("T", Address, int)
+T = TypeVar("T", bound=Hashable)
 
 
 class Backend(Section):
@@ -33,6 +40,7 @@ class Backend(Section):
     weight: Annotated[int, integer(0, 65535)] = 100
     drain: Flag = False
     backup: Flag = False
+    server_id: ServerId = None
 
 
 @lru_cache(maxsize=1 << 15)
@@ -70,8 +78,11 @@ def _some_distinct(items: tuple[T, ...]) -> tuple[T, ...]:
 
 
 class Service(Discoverable):
-    vip: Annotated[OneOrMany[HostAddress], AfterValidator(_some_distinct)]
-    port: Annotated[OneOrMany[Port], AfterValidator(_some_distinct)]
+    vip: Annotated[OneOrMany[Annotated[Vip, from_text(parse_vip)]], AfterValidator(_some_distinct)]
+    port: Annotated[
+        OneOrMany[Annotated[int | PortRange, PlainValidator(parse_ports)]],
+        AfterValidator(_some_distinct),
+    ]
     protocol: Annotated[Protocol, choice("tcp", "udp")] = "tcp"
     backends: Annotated[
         tuple[Annotated[Backend, PlainValidator(_backend)], ...],
@@ -88,31 +99,118 @@ class Service(Discoverable):
     announce: Annotated[
         Literal["healthy", "always", "never"], choice("healthy", "always", "never")
     ] = "healthy"
+    second_chance: Flag = False
+    second_chance_history: Annotated[float, duration("1s", "168h")] = 3600.0
+    forward: Annotated[Forward, choice(*get_args(Forward))] = "ipip"
+    hash: Annotated[maglev.HashMode, choice(*get_args(maglev.HashMode))] = "flow"
+    stateless: Flag = False
+    quic: Quic | None = None
+    steer: OneOrMany[Steer] = ()
+    allow: PrefixList = Prefixes()
+    deny: PrefixList = Prefixes()
+    new_flow_limit: Annotated[int | None, integer(1, 100_000_000)] = None
 
     @model_validator(mode="after")
-    def _fits(self) -> Self:
-        if len(self.backends) > self.table_size:
-            raise ValueError("has more backends than table slots; raise table_size")
-        if len(self.vip) * len(self.port) > MAX_FRONTENDS:
-            raise ValueError(f"has over {MAX_FRONTENDS} pairs of VIP and port; use fewer")
+    def _can_work(self) -> Self:
+        if faults := [
+            *_oversizes(self),
+            *_mismatches(self),
+            *_quic_faults(self),
+            *_list_faults(self),
+        ]:
+            raise ValueError(". Also: ".join(faults[:5]))
         return self
 
     @cached_property
     def frontends(self) -> tuple[Frontend, ...]:
-        return tuple(Frontend(vip, self.protocol, port) for vip in self.vip for port in self.port)
+        blocks = [
+            (v.network_address, v.max_prefixlen - v.prefixlen) if isinstance(v, Prefix) else (v, 0)
+            for v in self.vip
+        ]
+        return tuple(
+            Frontend(vip, self.protocol, first, last - first, host_bits)
+            for vip, host_bits in blocks
+            for first, last in map(ends_of, self.port)
+        )
+
+    @cached_property
+    def policy(self) -> Policy:
+        access = steering = quic = None
+        if self.allow or self.deny:
+            lists = [(self.allow, features.ALLOWED), (self.deny, features.DENIED)]
+            access = features.compile_lists(
+                lists, features.UNLISTED if self.allow else features.ALLOWED
+            )
+        if self.steer:
+            steering = features.compile_lists(
+                [(r.clients, n) for n, r in enumerate(self.steer, 1)], 0
+            )
+        if self.quic:
+            servers = tuple(
+                (b.server_id, b.address) for b in self.backends if b.server_id is not None
+            )
+            quic = QuicPlan(self.quic.server_id_length, self.quic.configs, servers)
+        modes = self.forward, self.second_chance, self.hash, self.stateless
+        return Policy(*modes, access, steering, self.new_flow_limit, quic)
 
     @property
     def sample_vips(self) -> tuple[Address, ...]:
         """One address for each entry of `vip`, for probes to go to."""
-        return self.vip
+        return tuple(dict.fromkeys(map(sample_of, self.vip)))
 
     @property
     def check_port(self) -> int:
-        return (self.check and self.check.port) or self.port[0]
+        return (self.check and self.check.port) or ends_of(self.port[0])[0]
 
     @cached_property
     def addresses(self) -> frozenset[Address]:
         return frozenset(backend.address for backend in self.backends)
+
+
+def _oversizes(service: Service) -> Iterator[str]:
+    if len(service.backends) > service.table_size:
+        yield "has more backends than table slots; raise table_size"
+    if len(service.vip) * len(service.port) > MAX_FRONTENDS:
+        yield f"has over {MAX_FRONTENDS} pairs of VIP and port; use fewer"
+    if service.second_chance and service.table_size > MAX_HISTORY_SLOTS:
+        yield f"second_chance needs a table_size under {MAX_HISTORY_SLOTS}; lower it"
+
+
+def _mismatches(service: Service) -> Iterator[str]:
+    check = service.check
+    if check and not check.port and check.type != "command" and service.port[0] == ANY:
+        yield 'port "any" gives the check no port to try; set check.port'
+    if service.second_chance and service.forward == "direct":
+        yield 'second_chance needs a header, and forward = "direct" has none; use "ipip"'
+    if service.stateless and service.new_flow_limit and service.protocol == "udp":
+        yield "stateless UDP cannot tell which flows are new; drop new_flow_limit or stateless"
+
+
+def _quic_faults(service: Service) -> Iterator[str]:
+    if not service.quic:
+        return
+    if service.protocol != "udp":
+        yield 'quic runs over UDP; set protocol = "udp"'
+    holders: dict[int, Address] = {}
+    for backend in service.backends:
+        if (number := backend.server_id) is None:
+            continue
+        if number >> 8 * service.quic.server_id_length:
+            yield f"server_id {number} of {backend.address} exceeds quic.server_id_length"
+        if (holder := holders.setdefault(number, backend.address)) != backend.address:
+            yield f"{holder} and {backend.address} both have server_id {number}; change one"
+
+
+def _list_faults(service: Service) -> Iterator[str]:
+    if service.allow or service.deny:
+        yield from features.clashes("allow and deny", [service.allow, service.deny])
+    if len(service.steer) > MAX_SUBSETS:
+        yield f"has over {MAX_SUBSETS} steer rules; merge those with the same backends"
+    elif service.steer:
+        yield from features.clashes("the steer rules' clients", [r.clients for r in service.steer])
+        for rule in () if service.discover else service.steer:
+            if not any(address in rule.backends for address in service.addresses):
+                yield f"steer names {rule.backends}, where no backend is; change the rule"
 
 
 def same(one: Service | None, other: Service | None) -> bool:

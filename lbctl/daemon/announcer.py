@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from lbctl.addresses import Address
+from lbctl.addresses import Vip
 from lbctl.bgp.speaker import Speaker
 from lbctl.config.schema import Config
 from lbctl.daemon.store import Store
@@ -46,7 +46,7 @@ class Announcer:
     def update(self, config: Config, obstacle: str | None, ready: Mapping[str, Readiness]) -> None:
         if self.drained or self.stopping:
             obstacle = "the daemon is stopping" if self.stopping else "the node is drained"
-        by_vip: dict[Address, list[Readiness]] = {}
+        by_vip: dict[Vip, list[Readiness]] = {}
         for name, service in config.services.items():
             for vip in service.vip:
                 by_vip.setdefault(vip, []).append(ready[name])

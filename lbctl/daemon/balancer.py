@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
-from lbctl.config.service import same
+from lbctl.config.service import Service, same
 from lbctl.daemon import access, probing
 from lbctl.daemon.announcer import Announcer
 from lbctl.daemon.network import Network, log_changes
@@ -19,7 +19,8 @@ from lbctl.daemon.worker import Worker
 from lbctl.datapath import programs
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
-from lbctl.decide.membership import GoodSet, Membership, decide
+from lbctl.decide.history import History
+from lbctl.decide.membership import GoodSet, Membership, Shared, decide, with_history
 from lbctl.decide.plan import ServicePlan
 from lbctl.decide.routes import Readiness
 from lbctl.discovery.tracker import Tracker
@@ -60,6 +61,9 @@ class Balancer:
         self.unsaved: set[str] = set(remembered)
         self.has_unsaved = asyncio.Event()
         self._good: dict[str, GoodSet] = {name: m.good for name, m in remembered.items()}
+        self._histories = {name: m.history for name, m in remembered.items() if m.history}
+        self.shared_history: dict[str, Shared] = {}  # by service
+        self.on_history: Callable[[str], None] = lambda name: None
         self._readiness: dict[str, Readiness] = {}
         self._reviews: dict[str, asyncio.TimerHandle] = {}
         self._dirty: set[str] = set()
@@ -99,9 +103,19 @@ class Balancer:
             renamed = (leaving[key] for key in service.frontends if key in leaving)
             former = name if name in current else next(renamed, name)
             standings[name] = self.monitor.standings(name, service, former)
-            good = self._good.get(former, {})
-            decided[name] = decide(service, standings[name], good, config.node.hash_seed, now)
+            decided[name] = self._decide(former, service, standings[name], config, now)
         return standings, decided
+
+    def _decide(
+        self, name: str, service: Service, standings: Standings, config: Config, now: float
+    ) -> Membership:
+        decided = decide(service, standings, self._good.get(name, {}), config.node.hash_seed, now)
+        if not service.second_chance:
+            return decided
+        before = self._histories.get(name)
+        if not before and name in self.memberships:  # it is being switched on
+            before = History.of(self.memberships[name].plan, now)
+        return with_history(service, decided, before, self.shared_history.get(name, {}), now)
 
     def vet(self, config: Config) -> Link:
         """Returns the interface, or raises if this host cannot run the configuration."""
@@ -191,9 +205,11 @@ class Balancer:
 
     def memory_of(self, name: str) -> Memory | None:
         service = self.config.services.get(name)
-        if not service or not (service.check or service.slow_start):
+        if not service or not (service.check or service.slow_start or service.second_chance):
             return None
-        return Memory(self.monitor.standings(name, service), self._good[name])
+        return Memory(
+            self.monitor.standings(name, service), self._good[name], self._histories.get(name)
+        )
 
     def _adopted(self, name: str) -> Iterable[Address]:
         members = self.datapath.writer.members
@@ -215,11 +231,11 @@ class Balancer:
 
     async def _redecide(self) -> None:
         names, self._dirty = self._dirty & self.memberships.keys(), set()
-        now, seed, decided = time.time(), self.config.node.hash_seed, {}
+        now, decided = time.time(), {}
         for name in names:
             service = self.config.services[name]
             standings = self.monitor.standings(name, service)
-            decided[name] = decide(service, standings, self._good[name], seed, now)
+            decided[name] = self._decide(name, service, standings, self.config, now)
             if len(decided) % 16 == 0:
                 await asyncio.sleep(0)  # a backend of every service has changed; let probes run
         try:
@@ -241,14 +257,23 @@ class Balancer:
     def _commit(self, decided: Mapping[str, Membership], gone: set[str]) -> None:
         for name in gone:
             del self.memberships[name], self._readiness[name], self._good[name]
+            self._histories.pop(name, None)
         for name, membership in decided.items():
             _log_condition(name, self.memberships.get(name), membership)
             self.memberships[name], self._good[name] = membership, membership.good
             self._readiness[name] = self._ready(name)
+            self._note_history(name, membership.history)
             self._review(name, membership.review_at)
         self.unsaved.update(decided, gone)
         if self.unsaved:
             self.has_unsaved.set()
+
+    def _note_history(self, name: str, history: History | None) -> None:
+        before = self._histories.pop(name, None)
+        if history:
+            self._histories[name] = history
+            if history is not before:
+                self.on_history(name)
 
     def _review(self, name: str, at: float | None) -> None:
         if timer := self._reviews.pop(name, None):
@@ -266,13 +291,15 @@ class Balancer:
             service.announce,
             membership.condition,
             membership.reason,
-            reachable=any(not self.hops[address].trouble for address in serving),
+            reachable=any(
+                not self.hops[address].by(service.forward).trouble for address in serving
+            ),
             confirmed=not watches or any(watches[a].standing.confirmed for a in serving),
         )
 
     def _aim(self, watch: Watch, vip: Address) -> Target:
-        hop, members = self.hops[watch.subject.backend], self.datapath.writer.members
-        return probing.aim(watch, vip, self.interface, hop, self.network, members)
+        service, members = self.config.services[watch.services[0]], self.datapath.writer.members
+        return probing.aim(watch, vip, self.interface, service, self.hops, self.network, members)
 
 
 def _log_condition(name: str, old: Membership | None, new: Membership) -> None:

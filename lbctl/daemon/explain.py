@@ -2,10 +2,21 @@
 
 from lbctl.addresses import Flow, format_endpoint
 from lbctl.api.types import Explanation
+from lbctl.config import features
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.snapshot import next_hop
-from lbctl.decide import maglev
-from lbctl.decide.plan import Frontend
+from lbctl.datapath import layout, tables
+from lbctl.datapath.layout import Exit, Feature
+from lbctl.decide import maglev, matching
+from lbctl.decide.owners import MAX_CANDIDATES
+
+_FAMILIES = {4: 0, 6: 1}
+_WRAPPINGS = {"ipip": "", "gue": "GUE over ", "gre": "GRE over "}
+_HASHED = {
+    "flow": "it hashes",
+    "source": "its source hashes",
+    "destination-port": "its port hashes",
+}
 
 
 def explain(balancer: Balancer, flow: Flow) -> Explanation:
@@ -21,30 +32,18 @@ def explain(balancer: Balancer, flow: Flow) -> Explanation:
         next_hop=None,
         steps=[f"Note that {balancer.obstacle}."] if balancer.obstacle else [],
     )
-    writer, endpoint = balancer.datapath.writer, format_endpoint(flow.vip, flow.port)
-    number = writer.index.services.get(Frontend(flow.vip, flow.protocol, flow.port))
-    if number is None:
-        result["steps"].append(_unmatched(balancer, flow))
-        return result
-    name = result["service"] = balancer.datapath.maps.state.services[number].name.decode()
-    membership = balancer.memberships[name]
-    result["steps"].append(f"{flow.protocol} {endpoint} is service {name}: {membership.reason}.")
-
-    member = _remembered(balancer, flow, number, result)
-    chosen = _hashed(balancer, flow, name, number, result)
-    if member or chosen:
-        result["decided_by"] = "connection table" if member else "maglev"
-        _follow(balancer, name, member or chosen or 0, result)
+    services = balancer.datapath.writer.index.services
+    if frontend := matching.most_specific(services, flow):
+        _Trace(balancer, flow, services[frontend], result).run(frontend)
     else:
-        result["verdict"] = "drop_no_backend"
-        result["steps"].append("The packet is dropped.")
+        result["steps"].append(_unmatched(balancer, flow))
     return result
 
 
 def _unmatched(balancer: Balancer, flow: Flow) -> str:
     services = balancer.config.services.values()
-    ports = [f"{s.protocol} {port}" for s in services if flow.vip in s.vip for port in s.port]
-    if not ports:
+    on_vip = (s for s in services if any(each.has_address(flow.vip) for each in s.frontends))
+    if not (ports := [f"{service.protocol} {port}" for service in on_vip for port in service.port]):
         return f"{flow.vip} is not a VIP, so the packet goes to the host."
     return (
         f"No service has {flow.protocol} port {flow.port} of this VIP, so the packet goes to the "
@@ -52,58 +51,130 @@ def _unmatched(balancer: Balancer, flow: Flow) -> str:
     )
 
 
-def _remembered(balancer: Balancer, flow: Flow, service: int, result: Explanation) -> int | None:
-    programs, members = balancer.datapath.programs, balancer.datapath.writer.members
-    entry = programs.flows[flow.vip.version].find(flow, programs.clock)
-    if entry is None:
-        result["steps"].append("The connection table does not have this flow.")
-        return None
-    record, address = members.record(entry.member), members.address(entry.member)
-    found = f"The connection table has it on {address}"
-    if record.keeps_flows_of != service:
-        why = "is failing its check" if record.listed else "has been removed"
-        result["steps"].append(f"{found}, which {why}, so the flow moves.")
-        return None
-    result["steps"].append(
-        f"{found} ({entry.state}, idle about {entry.idle_seconds}s), where it stays."
-    )
-    return entry.member
+class _Trace:
+    """Takes the steps of bpf/choose.h and bpf/candidates.h. Members are IDs, and zero is none."""
 
+    def __init__(self, balancer: Balancer, flow: Flow, number: int, result: Explanation) -> None:
+        self._balancer, self._flow, self._number, self._result = balancer, flow, number, result
+        self._state, writer = balancer.datapath.maps.state, balancer.datapath.writer
+        self._members, self._chunks = writer.members, writer.chunks
+        self._name = result["service"] = self._state.services[number].name.decode()
+        self._membership = balancer.memberships[self._name]
+        self._plan, self._policy = self._membership.plan, self._membership.plan.policy
+        self._say = result["steps"].append
 
-def _hashed(
-    balancer: Balancer, flow: Flow, name: str, service: int, result: Explanation
-) -> int | None:
-    writer, plan = balancer.datapath.writer, balancer.memberships[name].plan
-    slot = result["slot"] = maglev.slot_of(flow, plan.hash_seed, plan.table_size)
-    digest = result["hash"] = f"{maglev.flow_hash(flow, plan.hash_seed):016x}"
-    if (member := writer.tables.lookup(service, slot)) is None:
-        result["steps"].append("The service has no backend for a new flow.")
-        return None
-    backend = result["new_flow_backend"] = str(writer.members.address(member))
-    result["steps"].append(
-        f"As a new flow it hashes to {digest}: "
-        f"slot {slot} of {plan.table_size}, which is {backend}."
-    )
-    return member
+    def run(self, frontend: matching.Frontend) -> None:
+        flow, through = self._flow, "" if frontend.exact else f", as part of {frontend}"
+        where = f"{flow.protocol} {format_endpoint(flow.vip, flow.port)}"
+        self._say(f"{where} is service {self._name}{through}: {self._membership.reason}.")
+        if not self._admitted():
+            return
+        remembered, hashed = self._remembered(), self._hashed()
+        candidates = self._candidates(remembered or hashed, hashed)
+        if member := remembered or hashed or next(iter(candidates), 0):
+            self._result["decided_by"] = "connection table" if remembered else "maglev"
+            self._follow(member)
+        else:
+            self._drop("drop_no_backend", "The packet is dropped.")
 
+    def _drop(self, verdict: str, why: str) -> None:
+        self._result["verdict"] = verdict
+        self._say(why)
 
-def _follow(balancer: Balancer, name: str, member: int, result: Explanation) -> None:
-    members = balancer.datapath.writer.members
-    address, record = members.address(member), members.record(member)
-    hop, service = balancer.hops[address], balancer.config.services[name]
-    result["backend"], result["next_hop"] = str(address), next_hop(hop)
-    index = [backend.address for backend in service.backends].index(address)
-    role = balancer.memberships[name].roles[index]
-    standing = balancer.monitor.standings(name, service).get(address)
-    health = f"{standing.health}: {standing.reason}" if standing else "not checked"
-    result["steps"].append(f"Backend {address} is {role} ({health}).")
-    if record.exit:
-        result["verdict"] = "forwarded"
-        result["steps"].append(
-            f"The packet leaves {hop.device} in IPv{address.version} from {hop.source}, through "
-            f"{hop.neighbour} at {bytes(record.next_hop_mac).hex(':')}; "
-            f"up to {record.room} bytes fit."
+    def _admitted(self) -> bool:
+        client, policy = self._flow.client, self._policy
+        access = policy.access[_FAMILIES[client.version]][int(client)] if policy.access else 0
+        if access == features.DENIED:
+            self._drop("drop_denied", f"{client} is on the deny list, so the packet is dropped.")
+        elif access == features.UNLISTED:
+            self._drop("drop_not_allowed", f"{client} is not on the allow list, so it is dropped.")
+        if access:
+            return False
+        if policy.new_flow_limit:
+            self._say(f"New flows beyond {policy.new_flow_limit} a second are dropped.")
+        if policy.quic:
+            self._say("A routable QUIC connection ID names its backend. Any other goes as follows.")
+        return True
+
+    def _remembered(self) -> int:
+        if self._state.features[self._number] & Feature.NO_LOOKUP:
+            self._say("The service is stateless, so the connection table is not asked.")
+            return 0
+        programs = self._balancer.datapath.programs
+        if (
+            entry := programs.flows[self._flow.vip.version].find(self._flow, programs.clock)
+        ) is None:
+            self._say("The connection table does not have this flow.")
+            return 0
+        record = self._members.record(entry.member)
+        found = f"The connection table has it on {self._members.address(entry.member)}"
+        if record.keeps_flows_of != self._number:
+            why = "is failing its check" if record.listed else "has been removed"
+            self._say(f"{found}, which {why}, so the flow moves.")
+            return 0
+        self._say(f"{found} ({entry.state}, idle about {entry.idle_seconds}s), where it stays.")
+        return entry.member
+
+    def _table(self) -> int:
+        client, steering = self._flow.client, self._policy.steering
+        if steering and (rule := steering[_FAMILIES[client.version]][int(client)]):
+            if table := self._state.policies[self._number].subsets[rule - 1]:
+                self._say(f"Steer rule {rule} has {client}, so only its backends are used.")
+                return int(table)
+            self._say(f"Steer rule {rule} has {client}, but none of its backends serves.")
+        return int(self._state.tables[self._number])
+
+    def _hashed(self) -> int:
+        flow, plan, mode, result = self._flow, self._plan, self._policy.hash, self._result
+        slot = result["slot"] = maglev.slot_of(flow, plan.hash_seed, plan.table_size, mode)
+        digest = result["hash"] = f"{maglev.flow_hash(flow, plan.hash_seed, mode):016x}"
+        if not (table := self._table()):
+            self._say("The service has no backend for a new flow.")
+            return 0
+        member = tables.member_in(self._chunks, table, slot)
+        backend = result["new_flow_backend"] = str(self._members.address(member))
+        self._say(
+            f"As a new flow {_HASHED[mode]} to {digest}: "
+            f"slot {slot} of {plan.table_size}, which is {backend}."
         )
-    else:
-        result["verdict"] = "drop_no_next_hop"
-        result["steps"].append(f"The packet is dropped for want of a next hop: {hop.trouble}.")
+        return member
+
+    def _candidates(self, chosen: int, hashed: int) -> list[int]:
+        history = self._state.policies[self._number].history
+        if not self._policy.second_chance or not (chosen or self._flow.protocol == "tcp"):
+            return []
+        owners = (
+            tables.owners_in(self._chunks, history, self._result["slot"] or 0) if history else []
+        )
+        pool = {n: self._members.record(n) for n in (chosen, hashed if history else 0, *owners)}
+        able = [n for n, record in pool.items() if record.keeps_flows_of == self._number]
+        able.sort(key=lambda n: pool[n].role == layout.Role.FAILING or not pool[n].exit)
+        addresses = [str(self._members.address(n)) for n in able[:MAX_CANDIDATES]]
+        if len(addresses) > 1:
+            self._say(f"Second chance: in mid-flow, {', then '.join(addresses)} are asked.")
+        else:
+            self._say("Second chance: no other backend has owned this slot lately.")
+        return able
+
+    def _follow(self, member: int) -> None:
+        address, record = self._members.address(member), self._members.record(member)
+        service, result = self._balancer.config.services[self._name], self._result
+        hop = self._balancer.hops[address].by(service.forward)
+        result["backend"], result["next_hop"] = str(address), next_hop(hop)
+        role = self._membership.roles[[each.address for each in service.backends].index(address)]
+        standing = self._balancer.monitor.standings(self._name, service).get(address)
+        health = f"{standing.health}: {standing.reason}" if standing else "not checked"
+        self._say(f"Backend {address} is {role} ({health}).")
+        if not record.exit:
+            why = f"The packet is dropped for want of a next hop: {hop.trouble}."
+            return self._drop("drop_no_next_hop", why)
+        result["verdict"] = "forwarded"
+        if record.exit == Exit.LOCAL:
+            return self._say("That is this balancer, so the packet goes to the host.")
+        form = "as it is"
+        if service.forward != "direct":
+            form = f"in {_WRAPPINGS[service.forward]}IPv{address.version} from {hop.source}"
+        return self._say(
+            f"The packet leaves {hop.device} {form}, through {hop.neighbour} at "
+            f"{bytes(record.next_hop_mac).hex(':')}; up to {record.room} bytes fit."
+        )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from lbctl.addresses import Address, unpad
 from lbctl.config.schema import Config
 from lbctl.datapath import layout
-from lbctl.datapath.hop import HEADER_BYTES, Hop
+from lbctl.datapath.hop import Hop, overhead
 
 LIFETIME_SECONDS = 600  # as RFC 1191 and RFC 8201 advise
 _MINIMUM = {4: 576, 6: 1280}
@@ -30,7 +30,9 @@ class PathMtus:
             return False
         floor = _MINIMUM[backend.version]
         if any(vip.version == 6 for vip in config.vips):  # IPv6 clients go no lower than 1280
-            floor = _MINIMUM[6] + HEADER_BYTES[backend.version]
+            floor = _MINIMUM[6] + max(
+                overhead(backend.version, service.forward) for service in config.services.values()
+            )
         mtu = max(report.mtu, floor)
         if mtu >= min(hop.mtu, self._learned.get(backend, (hop.mtu, 0))[0]):
             return False

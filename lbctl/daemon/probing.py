@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
+from lbctl.config.service import Service
 from lbctl.daemon.network import Network
 from lbctl.datapath.hop import Hop
 from lbctl.datapath.members import Members
@@ -17,11 +18,12 @@ _REMEDY = 'or set check.via = "address"'
 
 
 def require_probeable(config: Config, links: Mapping[int, Link]) -> None:
-    """An answer from a VIP that the balancer has too would be dropped as spoofed."""
+    """An answer from a VIP that the balancer has too would be dropped as spoofed. A balancer that
+    is one of the backends must have the VIP, and checks the others at their own addresses."""
     local = {address: link for link in links.values() for address in link.addresses}
     for name, service in config.services.items():
-        if service.check and service.check.via == "tunnel":
-            for vip in local.keys() & service.vip:
+        if service.check and service.check.via == "tunnel" and not local.keys() & service.addresses:
+            for vip in local.keys() & service.sample_vips:
                 raise LbctlError(
                     f"service {name}: VIP {vip} is also on this balancer's {local[vip].name}, so "
                     f"checks cannot reach its backends; take it off {local[vip].name}, {_REMEDY}"
@@ -32,19 +34,25 @@ def aim(
     watch: Watch,
     vip: Address,
     interface: Link | None,
-    hop: Hop,
+    service: Service,
+    hops: Mapping[Address, Hop],
     network: Network,
     members: Members,
 ) -> Target:
     check, backend, _, port, protocol = watch.subject
     if interface is None or not interface.up:
         raise Inconclusive("the balancer's link is down")
-    if hop.trouble:
+    if (hop := hops[backend].by(service.forward)).trouble:
         raise Unhealthy(f"no next hop: {hop.trouble}")
     if check.via == "address":
         return Target(backend, vip, port, protocol)
-    service = members.service_ids.get(watch.services[0], 0)
-    if (member := members.ids.get(service, {}).get(backend)) is None:
+    is_ours = not isinstance(route := network.route_to(vip), str) and route.local
+    if hop.local and not is_ours:
+        raise Unhealthy(f"it is this balancer, which lacks VIP {vip}; see: lbctl agent attach")
+    if is_ours and any(hops[address].local for address in service.addresses):
+        return Target(vip if hop.local else backend, vip, port, protocol)
+    number = members.service_ids.get(watch.services[0], 0)
+    if (member := members.ids.get(number, {}).get(backend)) is None:
         raise Inconclusive("the configuration is changing")
     device = _device_toward(vip, interface, network)
     return Target(backend, vip, port, protocol, _PROBE_TAG | member, device.name)

@@ -61,7 +61,7 @@ class Snapshot:
             name=name,
             protocol=service.protocol,
             vips=list(map(str, service.vip)),
-            ports=list(service.port),
+            ports=[port if isinstance(port, int) else str(port) for port in service.port],  # type: ignore[misc]
             condition=membership.condition,
             reason=membership.reason,
             serving=sum(role in ("serving", "warming") for role in membership.roles),

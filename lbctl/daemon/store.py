@@ -1,4 +1,5 @@
-"""What the daemon remembers across restarts: the node's drain, and each service's health.
+"""What the daemon remembers across restarts: the node's drain, and each service's health and
+past tables.
 
 A file for each service keeps a write small however large the configuration is.
 """
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from lbctl import files
 from lbctl.addresses import Address, parse_address
 from lbctl.decide.health import Standing
+from lbctl.decide.history import History
 from lbctl.decide.membership import GoodSet
 from lbctl.errors import LbctlError
 
@@ -25,6 +27,7 @@ log = logging.getLogger("lbctl")
 class Memory(NamedTuple):
     standings: Mapping[Address, Standing]
     good: GoodSet
+    history: History | None = None
 
 
 class Store:
@@ -67,7 +70,10 @@ class Store:
                 for address, standing in memory.standings.items()
             }
             good = {str(address): since for address, since in memory.good.items()}
-            self._write(path, {"backends": standings, "good": good}, durable=False)
+            history = memory.history and memory.history.to_json()
+            self._write(
+                path, {"backends": standings, "good": good, "history": history}, durable=False
+            )
 
     def erase(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
@@ -94,4 +100,5 @@ def _memory(content: dict[str, object]) -> Memory:
     return Memory(
         {parse_address(address): Standing(**fields) for address, fields in backends.items()},
         {parse_address(address): float(since) for address, since in good.items()},
+        History.from_json(content["history"]) if content.get("history") else None,
     )

@@ -70,6 +70,7 @@ class Upkeep:
                 self._census = await self._sweeper.run(self._datapath.census, mark)
                 async with balancer.lock:
                     await balancer.writer.run(self._datapath.release, mark)
+                    self._datapath.writer.settle(self._census.open_flows)
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def census(self) -> Census:
@@ -105,7 +106,7 @@ class Upkeep:
             self.save_failure = None
 
     def _tidy(self) -> None:
-        self._datapath.writer.tables.reclaim_if_short()
+        self._datapath.writer.chunks.reclaim_if_short()
         if self._balancer.mode and (interface := self._balancer.interface):
             with contextlib.suppress(LbctlError):  # the interface is going; that is reported
                 if self._datapath.programs.restore_filters(interface):

@@ -4,21 +4,26 @@ import ctypes as c
 import struct
 from collections.abc import Iterator, Mapping
 
+from xxhash import xxh64_intdigest
+
 from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Address, pad, unpad
 from lbctl.datapath import layout
+from lbctl.datapath.chunks import NOWHERE, Chunks, framed, words
 from lbctl.datapath.maps import Maps
-from lbctl.decide.plan import Frontend
+from lbctl.decide import matching
+from lbctl.decide.matching import Frontend
 from lbctl.errors import LbctlError
 
 _HALF = layout.FRONTEND_SLOTS // 2
 _SLOT = struct.Struct("16sII8x")
+_RANGE = struct.Struct("16sIHHI")  # a VIP, a selector, more ports, host bits and a service
 _WORD = (1 << 64) - 1
 _ODD = 0x9E3779B97F4A7C15
 
 
 class FrontendIndex:
-    def __init__(self, maps: Maps) -> None:
-        self._maps = maps
+    def __init__(self, maps: Maps, chunks: Chunks) -> None:
+        self._maps, self._chunks = maps, chunks
         self._slots = memoryview(maps.state.frontends).cast("B")
         self.services: Mapping[Frontend, int] = dict(self._read())
 
@@ -27,31 +32,54 @@ class FrontendIndex:
         active: int = self._maps.state.settings.frontend_index
         if services == self.services:
             return active
-        entries = {
-            (vip, _selector(vip, 0, 0)): service for (vip, _, _), service in services.items()
-        }
-        for (vip, protocol, port), service in services.items():
-            entries[vip, _selector(vip, PROTOCOL_NUMBERS[protocol], port)] = service
+        exact = {frontend: service for frontend, service in services.items() if frontend.exact}
+        entries = {(f.vip, _selector(f.vip, 0, 0)): service for f, service in exact.items()}
+        entries |= {(f.vip, _selector_of(f)): service for f, service in exact.items()}
         # Sparse, so that the first probe nearly always decides.
         size = min(_HALF // 2, max(1024, 1 << (8 * len(entries)).bit_length()))
         content = _lay_out(entries, size)
         first = 0 if active & _HALF else _HALF
         self._maps.wait_for_packets()  # the last switch may have been moments ago
         self._slots[first * _SLOT.size : first * _SLOT.size + len(content)] = content
+        self._fill_ranges(first // _HALF, {f: n for f, n in services.items() if not f.exact})
         return (size - 1) << 32 | first
 
     def publish(self, services: Mapping[Frontend, int], word: int) -> None:
         self._maps.state.settings.frontend_index = word
         self.services = services
 
+    def _fill_ranges(self, half: int, services: Mapping[Frontend, int]) -> None:
+        places = [NOWHERE] * 4
+        if services:
+            source = b"".join(
+                _RANGE.pack(pad(f.vip), _selector_of(f), f.more_ports, f.host_bits, service)
+                for f, service in services.items()
+            )
+            digest = xxh64_intdigest(source)
+            places = [self._chunks.stage_spans(NOWHERE, each) for each in matching.ranges(services)]
+            places.append(self._chunks.stage(NOWHERE, digest, lambda: framed(digest, source)))
+        for index, place in enumerate(places):
+            self._chunks.publish(words(self._maps.state.ranges[half]), index, place)
+
     def _read(self) -> Iterator[tuple[Frontend, int]]:
         mask, first = divmod(self._maps.state.settings.frontend_index, 1 << 32)
         end = first + mask + layout.FRONTEND_PROBES if mask else first
         slots = self._slots[first * _SLOT.size : end * _SLOT.size]
         for vip, selector, service in _SLOT.iter_unpack(slots):
-            port, protocol, version = struct.unpack("!HBB", c.c_uint32(selector))
-            if protocol:
-                yield Frontend(unpad(vip, version == 6), PROTOCOL_NAMES[protocol], port), service
+            if selector >> 16 & 0xFF:  # the protocol
+                yield _frontend(vip, selector), service
+        if source := self._maps.state.ranges[first // _HALF].source:
+            for *key, service in _RANGE.iter_unpack(self._chunks.content(source)):
+                yield _frontend(*key), service
+
+
+def _frontend(vip: bytes, selector: int, *extent: int) -> Frontend:
+    port, protocol, version = struct.unpack("!HBB", c.c_uint32(selector))
+    return Frontend(unpad(vip, version == 6), PROTOCOL_NAMES[protocol], port, *extent)
+
+
+def _selector_of(frontend: Frontend) -> int:
+    return _selector(frontend.vip, PROTOCOL_NUMBERS[frontend.protocol], frontend.port)
 
 
 def _selector(vip: Address, protocol: int, port: int) -> int:

@@ -3,8 +3,14 @@
 from typing import NamedTuple
 
 from lbctl.addresses import Address
+from lbctl.decide.plan import Forward
 
 HEADER_BYTES = {4: 20, 6: 40}
+_SHIM_BYTES = {"ipip": 0, "gue": 8, "gre": 4}
+
+
+def overhead(version: int, forward: Forward) -> int:
+    return 0 if forward == "direct" else HEADER_BYTES[version] + _SHIM_BYTES[forward]
 
 
 class Hop(NamedTuple):
@@ -17,6 +23,13 @@ class Hop(NamedTuple):
     vlan: int = 0
     redirect: int = 0  # the device to leave by, unless it is the balancer's interface
     problem: str | None = None  # why there is no way
+    local: bool = False  # the backend is this host
+    routed: bool = False  # `neighbour` is a gateway
+
+    def by(self, forward: Forward) -> "Hop":
+        if forward != "direct" or not self.routed:
+            return self
+        return Hop(problem=f'it is behind {self.neighbour}; forward = "direct" needs it on-link')
 
     @property
     def trouble(self) -> str | None:

@@ -1,7 +1,7 @@
 """bpf/layout.h and its neighbours, for ctypes. A test holds each struct to the C."""
 
 import ctypes as c
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 LAYOUT_VERSION = 1
 SERVICE_IDS = 1 << 13
@@ -11,6 +11,7 @@ FRONTEND_PROBES = 16
 CHUNK_BYTES = 1 << 22
 CHUNKS = 1 << 10
 TABLE_ALIGNMENT = 64
+SUBSETS = 32
 CAPTURE_ON = 1 << 16
 CAPTURE_LEASE_TICKS = 3
 CAPTURE_BYTES = 2048
@@ -37,6 +38,10 @@ class Verdict(IntEnum):
     DROP_FRAGMENT_BEFORE_FIRST = 8
     DROP_TOO_MANY_HEADERS = 9
     DROP_NO_HEADROOM = 10
+    DROP_DENIED = 11
+    DROP_NOT_ALLOWED = 12
+    DROP_OVER_LIMIT = 13
+    DROP_LOOP = 14
 
 
 class Event(IntEnum):
@@ -52,6 +57,12 @@ class Event(IntEnum):
     FLOW_HIT = 9
     FLOW_TABLE_FULL = 10
     SYN_NOT_REMEMBERED = 11
+    SECOND_CHANCE_OFFERED = 12
+    SECOND_CHANCE_TRIMMED = 13
+    QUIC_ROUTED = 14
+    QUIC_UNROUTABLE = 15
+    STEERED = 16
+    STEERING_FELL_BACK = 17
 
 
 class Exit(IntEnum):
@@ -59,6 +70,36 @@ class Exit(IntEnum):
     IPV4 = 1
     IPV6 = 2
     GENERAL = 3
+    LOCAL = 4
+
+
+class Forward(IntEnum):
+    IPIP = 0
+    GUE = 1
+    GRE = 2
+    DIRECT = 3
+
+
+class Role(IntEnum):
+    SERVING = 0
+    IDLE = 1
+    FAILING = 2
+
+
+class Feature(IntFlag):
+    ACCESS = 1 << 0
+    HISTORY = 1 << 1
+    QUIC = 1 << 2
+    NO_LOOKUP = 1 << 3
+    NO_INSERT = 1 << 4
+    STEERING = 1 << 5
+    LIMIT = 1 << 6
+    HASH_SOURCE = 1 << 7
+    HASH_PORT = 1 << 8
+    LOOP_GUARD = 1 << 9
+    FORMER_HASH = 1 << 10
+    FORMER_SOURCE = 1 << 11
+    FORMER_PORT = 1 << 12
 
 
 class FlowState(IntEnum):
@@ -102,17 +143,42 @@ class Member(c.Structure):
         ("ifindex", u32),
         ("exit", u8),
         ("ipv6", c.c_bool),
-        ("reserved", u16),
+        ("forward", u8),
+        ("marked", c.c_bool),
         ("keeps_flows_of", u16),
         ("service", u16),
         ("protocol", u8),
         ("listed", c.c_bool),
-        ("unused", u16),
+        ("role", u8),
+        ("unused", u8),
     ]
 
 
 class Table(c.Structure):
     _fields_ = [("seed", u64), ("digest", u64), ("slots", u32), ("members", u32)]
+
+
+class History(c.Structure):
+    _fields_ = [("header", Table), ("slots", u32), ("depth", u32), ("owners", u32), ("unused", u32)]
+
+
+class Ranges(c.Structure):
+    _fields_ = [("addresses", u32 * 2), ("ports", u32), ("source", u32)]
+
+
+class Policy(c.Structure):
+    _fields_ = [
+        ("access", u32 * 2),
+        ("steering", u32 * 2),
+        ("server_ids", u32),
+        ("history", u32),
+        ("subsets", u32 * SUBSETS),
+        ("server_id_bytes", u8),
+        ("quic_configs", u8),
+        ("unused", u8 * 6),
+        ("flow_interval", u64),
+        ("flows_due", u64),
+    ]
 
 
 class Chunk(c.Structure):
@@ -175,6 +241,10 @@ class State(c.Structure):
         ("members", Member * MEMBER_IDS),
         ("frontends", Frontend * FRONTEND_SLOTS),
         ("services", ServiceRecord * SERVICE_IDS),
+        ("ranges", Ranges * 2),
+        ("features", u32 * SERVICE_IDS),
+        ("policies", Policy * SERVICE_IDS),
+        ("_padding", u8 * 32),
     ]
 
 

@@ -6,18 +6,24 @@ All of this bookkeeping is recovered from the records, so a new daemon carries o
 
 import struct
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import get_args
 
 from lbctl.addresses import PROTOCOL_NUMBERS, Address, Protocol, pad, unpad
 from lbctl.datapath import layout
 from lbctl.datapath.counters import Counters
-from lbctl.datapath.hop import HEADER_BYTES, Hop
+from lbctl.datapath.hop import HEADER_BYTES, Hop, overhead
 from lbctl.datapath.layout import Exit
 from lbctl.datapath.maps import Maps
+from lbctl.decide.plan import Forward, MemberPlan, Policy
 
 _WORDS = 8
-_ROUTE = struct.Struct("16s16s6sH6sHIB?2x")  # a member's first seven words
-_STANDING = struct.Struct("HHB?2x")  # and its last
+_ROUTE = struct.Struct("16s16s6sH6sHIB?B?")  # a member's first seven words
+_STANDING = struct.Struct("HHB?Bx")  # and its last
 _MIN_ROOM = {4: 576 - HEADER_BYTES[4], 6: 576}
+_FORWARDS: tuple[Forward, ...] = get_args(Forward)
+_ROLES = {role.name.lower(): role for role in layout.Role}
+_UNROUTED = Hop(problem="not looked up yet")
 
 
 # The unlisted members at one moment, each with a token of that unlisting. A member that has been
@@ -85,35 +91,33 @@ class Members:
                 member, self.high_water = self.high_water, self.high_water + 1
             else:
                 raise OutOfIds
-            self.route(member, address, Hop(problem="not looked up yet"))
-            self._store(member, _WORDS - 1, _STANDING.pack(0, service, 0, False))
+            self._store(member, 0, _route(address, _UNROUTED, "ipip", False))
+            self._store(member, _WORDS - 1, _STANDING.pack(0, service, 0, False, 0))
             self._unlisted[member] = object()
             self.ids[service][address] = member
         return member
 
-    def route(self, member: int, address: Address, hop: Hop) -> None:
-        ipv6, mac = address.version == 6, hop.mac
-        if not mac and self._records[member].exit:
-            mac = bytes(self._records[member].next_hop_mac)  # better a stale MAC than none
-        if hop.problem or not mac or not hop.source:
-            content = _ROUTE.pack(pad(address), b"", b"", 0, b"", 0, 0, Exit.NONE, ipv6)
-        else:
-            header = HEADER_BYTES[address.version]
-            room = max(_MIN_ROOM[address.version], min(hop.mtu, 0xFFFF) - header)
-            way = Exit.GENERAL if hop.vlan or hop.redirect else Exit.IPV6 if ipv6 else Exit.IPV4
-            link = (mac, room, hop.own_mac, hop.vlan, hop.redirect)
-            content = _ROUTE.pack(pad(address), pad(hop.source), *link, way, ipv6)
-        self._store(member, 0, content)
+    def route(self, member: int, address: Address, hop: Hop, policy: Policy | None = None) -> None:
+        """Without a policy, the member is forwarded to as before."""
+        record = self._records[member]
+        forward = policy.forward if policy else _FORWARDS[record.forward]
+        if not hop.mac and record.exit:
+            hop = hop._replace(mac=bytes(record.next_hop_mac))  # better a stale MAC than none
+        marked = policy.second_chance if policy else record.marked
+        self._store(member, 0, _route(address, hop, forward, marked))
 
-    def enlist(self, member: int, service: int, protocol: Protocol, keeps_flows: bool) -> None:
-        keeps = service if keeps_flows else 0
-        standing = _STANDING.pack(keeps, service, PROTOCOL_NUMBERS[protocol], True)
-        self._store(member, _WORDS - 1, standing)
+    def enlist(self, member: int, service: int, protocol: Protocol, plan: MemberPlan) -> None:
+        keeps, number = service if plan.keeps_flows else 0, PROTOCOL_NUMBERS[protocol]
+        self._store(
+            member, _WORDS - 1, _STANDING.pack(keeps, service, number, True, _ROLES[plan.role])
+        )
         self._unlisted.pop(member, None)
 
     def unlist(self, member: int) -> None:
         record = self._records[member]
-        self._store(member, _WORDS - 1, _STANDING.pack(0, record.service, record.protocol, False))
+        self._store(
+            member, _WORDS - 1, _STANDING.pack(0, record.service, record.protocol, False, 0)
+        )
         self._unlisted[member] = object()
 
     def listed(self, service: int) -> Iterator[tuple[Address, int]]:
@@ -140,6 +144,26 @@ class Members:
     def _store(self, member: int, first_word: int, content: bytes) -> None:
         """Word by word, since a packet must never read half a MAC address."""
         start = member * _WORDS + first_word
-        for index, word in enumerate(memoryview(content).cast("Q"), start):
-            if self._words[index] != word:
+        wanted = memoryview(content).cast("Q")
+        if self._words[start : start + len(wanted)] != wanted:
+            for index, word in enumerate(wanted, start):
                 self._words[index] = word
+
+
+@lru_cache(maxsize=1 << 14)
+def _route(address: Address, hop: Hop, forward: Forward, marked: bool) -> bytes:
+    """Cached, since a large site has the same backends in service after service."""
+    hop, kind = hop.by(forward), (address.version == 6, _FORWARDS.index(forward), marked)
+    if hop.problem or not hop.mac or not hop.source:
+        return _ROUTE.pack(pad(address), b"", b"", 0, b"", 0, 0, Exit.NONE, *kind)
+    room = max(
+        _MIN_ROOM[address.version], min(hop.mtu, 0xFFFF) - overhead(address.version, forward)
+    )
+    if hop.local:
+        way = Exit.LOCAL
+    elif hop.vlan or hop.redirect or forward != "ipip":
+        way = Exit.GENERAL
+    else:
+        way = Exit.IPV6 if address.version == 6 else Exit.IPV4
+    link = (hop.mac, room, hop.own_mac, hop.vlan, hop.redirect)
+    return _ROUTE.pack(pad(address), pad(hop.source), *link, way, *kind)

@@ -27,22 +27,30 @@ def describe(kind: Any) -> Description:
 
 
 def carry(source: memoryview, old: Description, target: memoryview, new: Description) -> None:
-    for start, to, size in _runs(old, new):
-        target[to : to + size] = source[start : start + size]
+    """Integers are little-endian, so one that changes width keeps its first bytes."""
+    for was, now in _slices(old, new):
+        target[now] = source[was]
 
 
-def _runs(old: Description, new: Description) -> Iterator[tuple[int, int, int]]:
-    """Each is a source offset, a target offset and a length. Integers are little-endian, so one
-    that changes width keeps its first bytes."""
+def _slices(old: Description, new: Description) -> Iterator[tuple[slice, slice]]:
     if old != new and "fields" in old and "fields" in new:
         for name in old["fields"].keys() & new["fields"].keys():
-            was, now = old["fields"][name], new["fields"][name]
-            for start, to, size in _runs(was["is"], now["is"]):
-                yield was["at"] + start, now["at"] + to, size
+            before, after = old["fields"][name], new["fields"][name]
+            for was, now in _slices(before["is"], after["is"]):
+                yield _moved(was, before["at"]), _moved(now, after["at"])
     elif "of" in old and "of" in new and old["of"] != new["of"]:
-        inner = list(_runs(old["of"], new["of"]))
-        for index in range(min(old["count"], new["count"])):
-            for start, to, size in inner:
-                yield index * old["of"]["size"] + start, index * new["of"]["size"] + to, size
+        # One byte of every element at a time, since the arrays are long and the elements short.
+        count, steps = min(old["count"], new["count"]), (old["of"]["size"], new["of"]["size"])
+        for pair in _slices(old["of"], new["of"]):
+            offsets = (range(step)[each] for step, each in zip(steps, pair, strict=True))
+            for one, other in zip(*offsets, strict=True):
+                yield (
+                    slice(one, count * steps[0], steps[0]),
+                    slice(other, count * steps[1], steps[1]),
+                )
     else:
-        yield 0, 0, min(old["size"], new["size"])
+        yield (whole := slice(0, min(old["size"], new["size"]))), whole
+
+
+def _moved(part: slice, by: int) -> slice:
+    return slice(part.start + by, part.stop + by, part.step)

@@ -121,9 +121,11 @@ class NextHops:
     def _hop(self, address: Address, route: Route | str) -> Hop:
         if isinstance(route, str):
             return Hop(problem=f"no route ({route}); add one")
-        if route.local:
-            return Hop(problem="it is an address of this balancer")
         assert self._config
+        if route.local:
+            if not (own := netlink.named(self.links, self._config.node.interface)) or not own.mac:
+                return Hop(problem="the balancer's interface is gone")
+            return Hop(own.name, address, own.mac, own.mac, address, own.mtu, local=True)
         device = self.links.get(route.device)
         if device is None or device.mac is None:
             name = device.name if device else "a device that is gone"
@@ -144,6 +146,7 @@ class NextHops:
             mtu=min(device.mtu, route.mtu or device.mtu),
             vlan=device.vlan,
             redirect=0 if port.name == self._config.node.interface else port.index,
+            routed=route.gateway is not None,
         )
 
     def _source(self, version: int, route: Route, device: Link) -> Address | None:

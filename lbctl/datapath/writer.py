@@ -4,16 +4,17 @@ All that can fail is done first, out of sight of packets. What follows is a seri
 stores, ordered so that forwarding is right after each, since the daemon may die at any of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lbctl.addresses import Address
+from lbctl.datapath.chunks import Chunks
 from lbctl.datapath.counters import Counters
 from lbctl.datapath.frontends import FrontendIndex
 from lbctl.datapath.hop import Hop
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.members import Members
-from lbctl.datapath.tables import NO_TABLE, Tables
+from lbctl.datapath.policies import Draft, Policies
 from lbctl.decide.plan import ServicePlan
 
 
@@ -22,7 +23,7 @@ class _Staged(NamedTuple):
     service: int
     plan: ServicePlan
     members: Mapping[Address, int]
-    table: int
+    draft: Draft
 
 
 class Writer:
@@ -33,8 +34,9 @@ class Writer:
 
     def _recover(self) -> None:
         self.members = Members(self._maps, self.counters)
-        self.tables = Tables(self._maps)
-        self.index = FrontendIndex(self._maps)
+        self.chunks = Chunks(self._maps)
+        self.policies = Policies(self._maps, self.chunks)
+        self.index = FrontendIndex(self._maps, self.chunks)
         self.plans: Mapping[str, ServicePlan] = {}
 
     def live_services(self) -> dict[str, int]:
@@ -53,7 +55,11 @@ class Writer:
         )
         try:
             ids = self._identify(plans) if reshaped else self.members.service_ids
-            staged = [self._stage(name, ids[name], plan) for name, plan in changed.items()]
+            live = set(self.index.services.values())
+            staged = [
+                self._stage(n, ids[n], plan, ids[n] not in live, hops)
+                for n, plan in changed.items()
+            ]
             frontends = self.index.services
             if reshaped:
                 frontends = {key: ids[name] for name in plans for key in plans[name].frontends}
@@ -69,7 +75,7 @@ class Writer:
         if reshaped:
             self.index.publish(frontends, switch)
             for service in self.members.ids.keys() - ids.values():
-                self.tables.publish(service, NO_TABLE)
+                self.policies.withdraw(service)
                 self._dismiss(service, {})
         for item in staged:
             self._dismiss(item.service, item.members)
@@ -80,6 +86,14 @@ class Writer:
         for members in self.members.ids.values():
             for address in changed.intersection(members):
                 self.members.route(members[address], address, hops[address])
+
+    def settle(self, open_flows: Sequence[int]) -> None:
+        """For after a sweep, which has counted each member's flows."""
+        plans = {self.members.service_ids[name]: plan for name, plan in self.plans.items()}
+        ids = self.members.ids
+        self.policies.settle(
+            plans, lambda service: sum(open_flows[n] for n in ids[service].values())
+        )
 
     def _identify(self, plans: Mapping[str, ServicePlan]) -> dict[str, int]:
         """A new name on the frontend of a service that is going is that service, renamed."""
@@ -93,25 +107,31 @@ class Writer:
             leaving.discard(ids[name])
         return ids
 
-    def _stage(self, name: str, service: int, plan: ServicePlan) -> _Staged:
+    def _stage(
+        self, name: str, service: int, plan: ServicePlan, new: bool, hops: Mapping[Address, Hop]
+    ) -> _Staged:
         members = {m.address: self.members.claim(service, m.address) for m in plan.members}
-        return _Staged(name, service, plan, members, self.tables.stage(service, plan, members))
+        loops = plan.policy.forward == "direct" and any(hops[address].local for address in members)
+        return _Staged(
+            name, service, plan, members, self.policies.stage(service, plan, members, new, loops)
+        )
 
     def _admit(self, item: _Staged, old: ServicePlan | None, hops: Mapping[Address, Hop]) -> None:
         """A member is ready before a table names it, and sheds flows only after it is out."""
-        same = old is not None and old.protocol == item.plan.protocol
+        plan = item.plan
+        same = old is not None and (old.protocol, old.policy) == (plan.protocol, plan.policy)
         known = set(old.members) if old and same else set()
-        changed = [member for member in item.plan.members if member not in known]
-        for address, _, keeps_flows in changed:
-            member = item.members[address]
-            self.members.route(member, address, hops[address])
-            if keeps_flows:
-                self.members.enlist(member, item.service, item.plan.protocol, True)
+        numbered = zip(item.members.values(), plan.members, strict=True)
+        changed = [(number, each) for number, each in numbered if not known or each not in known]
+        for number, member in changed:
+            self.members.route(number, member.address, hops[member.address], plan.policy)
+            if member.keeps_flows:
+                self.members.enlist(number, item.service, plan.protocol, member)
         self.members.name_service(item.service, item.name)
-        self.tables.publish(item.service, item.table)
-        for address, _, keeps_flows in changed:
-            if not keeps_flows:
-                self.members.enlist(item.members[address], item.service, item.plan.protocol, False)
+        self.policies.publish(item.service, item.draft)
+        for number, member in changed:
+            if not member.keeps_flows:
+                self.members.enlist(number, item.service, plan.protocol, member)
 
     def _dismiss(self, service: int, staying: Mapping[Address, int]) -> None:
         keep = set(staying.values())

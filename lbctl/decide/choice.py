@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import get_args
 
 from lbctl.addresses import Flow, parse_address
 from lbctl.decide import maglev
@@ -15,6 +16,7 @@ def backend_for(
     *,
     hash_seed: int = 0,
     table_size: int = maglev.DEFAULT_SIZE,
+    hash_mode: maglev.HashMode = "flow",
 ) -> str | None:
     """Return the address of the backend that a new flow goes to, or None if none has weight.
 
@@ -25,11 +27,13 @@ def backend_for(
     '10.0.1.11'
     """
     flow = Flow.parse(protocol, client, vip)
+    if hash_mode not in get_args(maglev.HashMode):
+        raise ValueError(f"hash_mode is one of {', '.join(get_args(maglev.HashMode))}")
     weighted = backends.items() if isinstance(backends, Mapping) else ((b, 100) for b in backends)
     table = _table(tuple(weighted), hash_seed, table_size)
     if table is None:
         return None
-    return str(table.backends[table.slots[maglev.slot_of(flow, hash_seed, table_size)]])
+    return str(table.backends[table.slots[maglev.slot_of(flow, hash_seed, table_size, hash_mode)]])
 
 
 @lru_cache(maxsize=64)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import isqrt
+from typing import Literal
 
 from xxhash import xxh64_intdigest
 
@@ -16,6 +17,8 @@ DEFAULT_SIZE = 65537
 MAX_SIZE = 1_048_573
 MAX_BACKENDS = 4096
 
+HashMode = Literal["flow", "source", "destination-port"]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -23,14 +26,18 @@ class Table:
     slots: "array[int]"  # indices into `backends`
 
 
-def flow_hash(flow: Flow, seed: int) -> int:
+def flow_hash(flow: Flow, seed: int, mode: HashMode = "flow") -> int:
+    if mode == "source":
+        return xxh64_intdigest(flow.client.packed + bytes(len(flow.vip.packed) + 5), seed)
+    if mode == "destination-port":
+        return xxh64_intdigest(bytes(10) + flow.port.to_bytes(2) + bytes(1), seed)
     ports = flow.client_port.to_bytes(2) + flow.port.to_bytes(2)
     protocol = PROTOCOL_NUMBERS[flow.protocol].to_bytes()
     return xxh64_intdigest(flow.client.packed + flow.vip.packed + ports + protocol, seed)
 
 
-def slot_of(flow: Flow, seed: int, size: int) -> int:
-    return (flow_hash(flow, seed) >> 32) * size >> 32
+def slot_of(flow: Flow, seed: int, size: int, mode: HashMode = "flow") -> int:
+    return (flow_hash(flow, seed, mode) >> 32) * size >> 32
 
 
 @lru_cache(maxsize=16)

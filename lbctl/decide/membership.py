@@ -1,13 +1,15 @@
 """Which backends of a service take new flows, and which keep the flows they have."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from lbctl.addresses import Address
 from lbctl.config.service import Backend, Service
 from lbctl.decide.health import Health, Standing
+from lbctl.decide.history import Epoch, History
 from lbctl.decide.plan import MemberPlan, ServicePlan
+from lbctl.decide.recipe import Recipe
 
 SLOW_START_STEPS = 10
 LONG_AGO = 0.0
@@ -17,6 +19,8 @@ Role = Literal["serving", "warming", "standby", "draining", "out"]
 
 # The backends that last took new flows by right, each with the time at which it began to.
 GoodSet = Mapping[Address, float]
+# The past tables of other balancers, by basis.
+Shared = Mapping[str, Iterable[Epoch]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Membership:
     roles: tuple[Role, ...]  # in the order of the service's backends
     good: GoodSet
     review_at: float | None  # when time alone will change the plan
+    history: History | None = None  # with second chance
 
 
 @dataclass(frozen=True)
@@ -58,12 +63,24 @@ def decide(
     members, roles = [], []
     for backend in service.backends:
         step = steps.get(backend.address, 0)
-        evicted = not step and health.get(backend.address) == "down"
-        members.append(MemberPlan(backend.address, backend.weight * step, not (moves and evicted)))
+        down = not step and bool(health) and health.get(backend.address) == "down"
+        role: Literal["serving", "idle", "failing"] = (
+            "serving" if step else "failing" if down else "idle"
+        )
+        members.append(
+            MemberPlan(backend.address, backend.weight * step, not (moves and down), role)
+        )
         roles.append(_role(backend, step, health))
     plan = ServicePlan(
-        service.protocol, service.frontends, tuple(members), hash_seed, service.table_size
+        service.protocol,
+        service.frontends,
+        tuple(members),
+        hash_seed,
+        service.table_size,
+        service.policy,
     )
+    if service.steer:
+        plan = _steered(service, plan)
     next_steps = [
         good[address] + step * service.slow_start / (SLOW_START_STEPS - 1)
         for address, step in steps.items()
@@ -71,6 +88,46 @@ def decide(
     ]
     review_at = min(next_steps, default=None)
     return Membership(plan, selection.condition, selection.reason, tuple(roles), good, review_at)
+
+
+def with_history(
+    service: Service,
+    decided: Membership,
+    before: History | None,
+    shared: Shared,
+    now: float,
+) -> Membership:
+    """Adds what second chance needs."""
+    keep, fresh = service.second_chance_history, History.of(decided.plan, now)
+    before = before or _before_the_drains(service, decided.plan, now)
+    history = before.followed_by(fresh, keep).including(shared.get(fresh.basis, ()), keep, now)
+    times = [decided.review_at, *(epoch.ended + keep for epoch in history.past[-1:])]
+    return replace(
+        decided,
+        plan=replace(decided.plan, past=history.recipes()),
+        review_at=min(filter(None, times), default=None),
+        history=history,
+    )
+
+
+def _before_the_drains(service: Service, plan: ServicePlan, now: float) -> History:
+    """All that a balancer with no memory can tell of the past."""
+    members = tuple(
+        member._replace(weight=backend.weight * SLOW_START_STEPS) if backend.drain else member
+        for member, backend in zip(plan.members, service.backends, strict=True)
+    )
+    return History.of(replace(plan, members=members), now)
+
+
+def _steered(service: Service, plan: ServicePlan) -> ServicePlan:
+    weights = plan.weights()
+    subsets = [{a: w for a, w in weights.items() if a in rule.backends} for rule in service.steer]
+    pairs = zip(service.steer, subsets, strict=True)
+    reserved = {address for rule, subset in pairs if rule.exclusive for address in subset}
+    if reserved == weights.keys():  # nobody else is left to serve the other clients
+        reserved = set()
+    members = (m._replace(weight=0) if m.address in reserved else m for m in plan.members)
+    return replace(plan, members=tuple(members), subsets=tuple(map(Recipe.of, subsets)))
 
 
 def _last_to_fall(service: Service, standings: Mapping[Address, Standing]) -> set[Address]:

@@ -1,21 +1,44 @@
 """The desired state of a service: all that the data path is told about it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lbctl.addresses import Address, Protocol
+from lbctl.decide.maglev import HashMode
+from lbctl.decide.matching import Frontend
+from lbctl.decide.recipe import Recipe
+from lbctl.decide.spans import Spans
 
+Forward = Literal["ipip", "gue", "gre", "direct"]
+ByFamily = tuple[Spans, Spans]
 
-class Frontend(NamedTuple):
-    vip: Address
-    protocol: Protocol
-    port: int
+MAX_SUBSETS = 32
 
 
 class MemberPlan(NamedTuple):
     address: Address
     weight: int  # in the table; only the ratios matter
     keeps_flows: bool
+    role: Literal["serving", "idle", "failing"] = "serving"  # see `enum role`
+
+
+class QuicPlan(NamedTuple):
+    id_bytes: int
+    configs: frozenset[int]
+    servers: tuple[tuple[int, Address], ...]
+
+
+class Policy(NamedTuple):
+    """What the configuration alone decides."""
+
+    forward: Forward = "ipip"
+    second_chance: bool = False
+    hash: HashMode = "flow"
+    stateless: bool = False
+    access: ByFamily | None = None
+    steering: ByFamily | None = None
+    new_flow_limit: int | None = None
+    quic: QuicPlan | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +48,9 @@ class ServicePlan:
     members: tuple[MemberPlan, ...]
     hash_seed: int
     table_size: int
+    policy: Policy = Policy()  # noqa: RUF009
+    subsets: tuple[Recipe, ...] = ()  # in the order that `policy.steering` numbers them
+    past: tuple[Recipe, ...] = ()  # for second chance, the newest first
 
     def weights(self) -> dict[Address, int]:
         return {member.address: member.weight for member in self.members if member.weight}

@@ -7,7 +7,7 @@ from itertools import islice
 
 from lbctl.addresses import Address, parse_address
 from lbctl.api.types import BackendStatus, NextHop, ServiceStatus
-from lbctl.decide.plan import Frontend
+from lbctl.decide.matching import Frontend
 from lbctl.doctor.answers import Heard
 from lbctl.doctor.packets import Exit, Probe, Tunnel
 from lbctl.kernel import netlink
@@ -41,7 +41,7 @@ class Target:
         return [ping, ping._replace(kind="tcp", port=self.frontends[0].port)]
 
     def to_port(self, frontend: Frontend) -> Probe:
-        vip, protocol, port = frontend
+        vip, protocol, port, *_ = frontend
         return Probe(self.exit, protocol, self.own[vip.version], vip, port, self.tunnel)
 
     def to_vip(self, vip: Address) -> list[Probe]:

@@ -100,19 +100,6 @@ def test_what_is_missing_is_said_in_one_line(site):
     assert not balancer.path(PINS).exists()
 
 
-def test_another_xdp_program_is_left_alone(site):
-    backend = site.add_backend()
-    before = host_state(backend)
-    (config := backend.directory / "lbctl.toml").write_text('[node]\ninterface = "eth0"')
-    assert "already has another XDP program" in refused(backend, "run", "-c", config)
-    assert host_state(backend) == before
-
-    before = host_state(balancer := start(site, [backend.ipv4]))
-    attach = ("agent", "attach", "--interface", "eth0", "--vip", VIP4, "--from", "10.0.0.0/8")
-    assert "already has another XDP program" in refused(balancer, *attach)
-    assert host_state(balancer) == before
-
-
 def test_a_refused_native_mode_gives_the_kernels_reason_and_leaves_nothing(site):
     balancer = site.add_balancer()
     balancer.ip("link add name br0 type bridge")

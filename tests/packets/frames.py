@@ -62,7 +62,7 @@ def tunnelled(inner, backend, flow=None, vlan=0, source=None):
     protocol, traffic_class = (41, inner.tc) if isinstance(inner, IPv6) else (4, inner.tos)
     ends = {"src": source or SOURCE[version], "dst": backend}
     if version == 6:
-        label = entropy(*(flow or (inner.src, inner.sport, inner.dport))) & 0xFFFFF
+        label = entropy(*(flow or (inner.src, inner.sport, inner.dport))) & 0x7FFFF
         outer = IPv6(**ends, nh=protocol, tc=traffic_class, fl=label, hlim=64)
     else:
         outer = IP(**ends, proto=protocol, tos=traffic_class, id=0, flags="DF", ttl=64)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scapy.layers.inet import TCP, IPOption_NOP
 from scapy.layers.l2 import Dot1Q
 
-from lbctl.agent import attachment
+from lbctl.agent import programs as loader
 from tests.packets.frames import BACKEND, CLIENT, SOURCE, VIP, arriving, ip, packed, sized, tcp
 from tests.packets.mutations import mutated
 from tests.packets.rig import DROP, PASS
@@ -48,20 +48,28 @@ for outer in (4, 6):
         )
 
 
+def load(counters):
+    settings = loader.Settings(list(map(ip_address, VIP.values())), SOURCES, 1460, hold=0)
+    return loader.load(settings, counters, 2)
+
+
+@pytest.fixture(scope="module")
+def clamp():
+    return load(loader.new_counters()).program("lbctl_agent_mss")
+
+
 @pytest.fixture(scope="module")
 def agent():
-    counters = attachment.new_counters()
-    programs = attachment.load([ip_address(vip) for vip in VIP.values()], SOURCES, 1460, counters)
+    programs = load(counters := loader.new_counters())
     decapsulator = programs.program("lbctl_agent")
 
     def judge(frame):
-        before = Counter(attachment.read_counters(counters))
+        before = Counter(loader.read_counters(counters))
         action, out = decapsulator.run(frame)
-        (verdict,) = (Counter(attachment.read_counters(counters)) - before).elements()
+        (verdict,) = (Counter(loader.read_counters(counters)) - before).keys() - {"unowned_opened"}
         assert action == (DROP if verdict == "drop_congested" else PASS)
         return verdict, out
 
-    judge.clamp = programs.program("lbctl_agent_mss")
     return judge
 
 
@@ -126,9 +134,9 @@ def test_any_frame(agent, frame):
         (6, BACKEND[6], "SA", 1440, 1440),
     ],
 )
-def test_only_a_vips_mss_is_lowered(agent, version, source, flags, offered, sent):
+def test_only_a_vips_mss_is_lowered(clamp, version, source, flags, offered, sent):
     def frame(mss):
         reply = TCP(sport=80, flags=flags, options=[("MSS", mss), ("SAckOK", b"")])
         return arriving(ip(version, source, CLIENT[version]) / reply)
 
-    assert agent.clamp.run(frame(offered))[1] == frame(sent)
+    assert clamp.run(frame(offered))[1] == frame(sent)

@@ -155,7 +155,7 @@ for inner, marked in ((4, {"tos": 0xB9}), (6, {"tc": 0xB9, "fl": 77})):
     passes(f"{v} ping for the host", arriving(own / request))
 
 short = ip(4) / tcp()
-forwards("padded to 60 bytes", short, frame=arriving(short) + bytes(6), tail=bytes(6))
+forwards("padded to 60 bytes", short, frame=arriving(short) + bytes(6))
 forwards("IPv4 options", ip(4, options=[IPOption_Router_Alert()]) / tcp())
 forwards("40 bytes of IPv4 options", ip(4, options=[IPOption_NOP()] * 40) / udp(80))
 forwards("TTL 1 stays 1", ip(4, ttl=1) / tcp())

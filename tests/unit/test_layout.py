@@ -4,7 +4,7 @@ import ctypes
 import re
 
 import hatch_build
-from lbctl.agent import attachment
+from lbctl.agent import layout as agent_layout
 from lbctl.datapath import layout
 
 
@@ -31,7 +31,11 @@ PREFIXES = {
     "Event": "EVENT",
     "Exit": "EXIT",
     "FlowState": "FLOW",
-    "AgentVerdict": "AGENT",
+    "Forward": "FORWARD",
+    "Role": "ROLE",
+    "Feature": "FEATURE",
+    "AgentCounter": "AGENT",
+    "Trust": "TRUST",
 }
 
 
@@ -49,5 +53,4 @@ def test_the_balancers_layout(tmp_path):
 
 
 def test_the_agents_layout(tmp_path):
-    names = {name: getattr(attachment, name) for name in ("AgentCounters", "AgentVerdict")}
-    assert compiles(tmp_path, "agent.bpf.c", names) == 9
+    assert compiles(tmp_path, "agent.bpf.c", vars(agent_layout)) > 40

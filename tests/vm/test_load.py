@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from lbctl.agent import attachment
+from lbctl.agent import programs as agent
 from lbctl.datapath.flows import FlowTable, buckets_for
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.programs import Programs
@@ -43,8 +43,10 @@ def test_the_balancer_takes_under_half_of_the_verifiers_limit(maps, verified):
 
 
 def test_the_agent_takes_under_half_of_the_verifiers_limit(verified):
-    programs = attachment.load(
-        [ip_address(VIP4)], [ip_network("192.0.2.0/24")], 1480, attachment.new_counters()
+    programs = agent.load(
+        agent.Settings([ip_address(VIP4)], [ip_network("192.0.2.0/24")], 1480),
+        agent.new_counters(),
+        2,
     )
-    for name in ("lbctl_agent", "lbctl_agent_mss"):
+    for name in ("lbctl_agent", "lbctl_agent_mss", "lbctl_agent_relay"):
         assert 0 < verified(name, programs.program(name)) < VERIFIER_LIMIT // 2

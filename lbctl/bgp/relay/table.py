@@ -23,7 +23,7 @@ class Change(NamedTuple):
     def command(self) -> str:
         peers = ", ".join(f"neighbor {session.address}" for session in self.sessions)
         length = 128 if family_of(self.vips[0]) == "ipv6" else 32
-        prefixes = " ".join(f"{vip}/{length}" for vip in self.vips)
+        prefixes = " ".join(vip if "/" in vip else f"{vip}/{length}" for vip in self.vips)
         return f"{peers} {self.verb} attributes {self.attributes} nlri {prefixes}"
 
 

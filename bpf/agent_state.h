@@ -1,0 +1,100 @@
+// What the agent is told, and what it counts. lbctl/agent/layout.py mirrors it.
+#pragma once
+
+#include "spans.h"
+
+enum agent_limits {
+	AGENT_VIPS = 1 << 12,
+	AGENT_SPAN_BYTES = 1 << 20,
+	AGENT_COUNTERS = 32,
+};
+
+// Every packet ends in exactly one of the verdicts. A tunnel packet that is not opened goes on to
+// the host as it is, since the host may have tunnels of its own.
+enum agent_counter {
+	AGENT_PASSED,
+	AGENT_OPENED,
+	AGENT_UNKNOWN_SOURCE,
+	AGENT_UNKNOWN_VIP,
+	AGENT_MALFORMED,
+	AGENT_DROP_CONGESTED,
+	AGENT_RELAYED,
+	AGENT_DROP_UNOWNED,
+	// Not verdicts, but events on the way to one.
+	AGENT_RELAYED_HERE,
+	AGENT_UNOWNED_OPENED,
+	AGENT_RELAY_REFUSED,
+};
+
+struct agent_counters {
+	u64 counts[AGENT_COUNTERS];
+};
+
+// A balancer is a peer too.
+enum trust {
+	TRUST_NONE,
+	TRUST_PEER,
+	TRUST_BALANCER,
+};
+
+struct span_list {
+	u32 at;
+	u32 count;
+};
+
+// Arrays are by family.
+struct agent_settings {
+	struct address own[2]; // to relay from in the other family, or zero
+	u64 relay_cookie;      // a secret source MAC, by which XDP hands a packet to TC
+	u64 hold_nanoseconds;
+	struct span_list hosts[2]; // of enum trust
+	struct span_list vips[2];  // of VIPs' numbers, plus one
+	u32 relay_ifindex[2];
+	u32 mtu;          // the most that a client's packet may be in IP-in-IP
+	u32 chance_bytes; // the most that second chance adds to that
+};
+
+struct agent_state {
+	u8 spans[AGENT_SPAN_BYTES + 64];
+	u64 shims[AGENT_VIPS]; // see note_shim()
+};
+
+const volatile struct agent_settings settings;
+struct agent_state state;
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct agent_counters);
+} counters SEC(".maps");
+
+INLINE void count(enum agent_counter counter)
+{
+	u32 cpu = bpf_get_smp_processor_id();
+	struct agent_counters *own = bpf_map_lookup_elem(&counters, &cpu);
+
+	if (own)
+		own->counts[bounded(counter, AGENT_COUNTERS)]++;
+}
+
+OUTLINE u32 look_up_ipv4(u32 at, u32 entries, u32 address)
+{
+	struct span_key key = address_key(address, 0);
+
+	return search_spans(state.spans, AGENT_SPAN_BYTES, at, entries, &key, false);
+}
+
+OUTLINE u32 look_up_ipv6(u32 at, u32 entries, u64 first, u64 second)
+{
+	struct span_key key = address_key(first, second);
+
+	return search_spans(state.spans, AGENT_SPAN_BYTES, at, entries, &key, true);
+}
+
+INLINE u32 look_up(const volatile struct span_list lists[2], const void *address, bool ipv6)
+{
+	const u64 *words = address;
+
+	return ipv6 ? look_up_ipv6(lists[1].at, lists[1].count, words[0], words[1])
+	            : look_up_ipv4(lists[0].at, lists[0].count, *(const u32 *)address);
+}

@@ -1,0 +1,120 @@
+// Second chance: lists the members that may own a flow, for the agents to try in turn.
+//
+// An entry in the connection table may be a guess, made in mid-flow, or be left from an earlier
+// connection on the same 5-tuple. So it only says who is asked first, and never shortens the list.
+#pragma once
+
+#include "maglev.h"
+
+#define MAX_DEPTH MAX_CANDIDATES
+
+// Adds a member to the list, if it may have the flow and the packet still fits with it.
+OUTLINE int consider(struct scratch *own, u32 id)
+{
+	const struct member *member = member_at(id);
+
+	if (!own || member->keeps_flows_of != own->decision.service)
+		return 0;
+	struct candidates *list = &own->candidates;
+	u32 count = list->count, listed = count + list->returns;
+	bool wide = list->wide | member->ipv6;
+	u32 mtu = smaller(list->mtu, member->room + overhead_of(member));
+
+	if (listed >= MAX_CANDIDATES)
+		return 0;
+	if (count && own->packet.length + chance_overhead(listed, wide) > mtu) {
+		list->trimmed = true;
+		return 0;
+	}
+	list->members[bounded(count, MAX_CANDIDATES)] = id;
+	list->count = count + 1;
+	list->wide = wide;
+	list->mtu = mtu;
+	list->has_chosen |= id == own->decision.member;
+	return 0;
+}
+
+// Fills the pool with the owners of the flow's slot, but for `one` and `other`.
+OUTLINE int gather_owners(struct scratch *own, u32 one, u32 other)
+{
+	u32 place = own ? READ_ONCE(policy_of(own->decision.service)->history) : 0;
+	const struct chunk *chunk = chunk_of(place);
+
+	if (!own || !chunk)
+		return 0;
+	const struct history *history = in_chunk(chunk, place * TABLE_ALIGNMENT);
+	u32 slot = slot_of(maglev_hash(&own->decision, history->header.seed), history->slots);
+	u32 ids = place * TABLE_ALIGNMENT + sizeof(*history), depth = history->depth;
+	u32 row = ids + history->owners * sizeof(u32) + slot * depth * sizeof(u16);
+
+#pragma nounroll
+	for (u32 rank = 0; rank < MAX_DEPTH && rank < depth; rank++) {
+		u16 index = *(const u16 *)in_chunk(chunk, row + rank * sizeof(u16));
+		u32 id = *(const u32 *)in_chunk(chunk, ids + index * sizeof(u32));
+
+		if (id && id != one && id != other)
+			own->candidates.pool[bounded(own->candidates.pooled++, POOL_SLOTS)] = id;
+	}
+	return 0;
+}
+
+// A member that may be dead would end the chain, so those come last.
+OUTLINE int consider_pool(struct scratch *own, u32 doubtful)
+{
+#pragma nounroll
+	for (u32 i = 0; own && i < 2 + MAX_DEPTH && i < own->candidates.pooled; i++) {
+		u32 id = own->candidates.pool[i];
+		const struct member *member = member_at(id);
+
+		if ((member->role == ROLE_FAILING || member->exit == EXIT_NONE) == doubtful)
+			consider(own, id);
+	}
+	return 0;
+}
+
+// A SYN begins a connection, and a fragment shows none to an agent. With every backend draining, no
+// member has been chosen, and yet a TCP connection may have an owner.
+INLINE bool wants_candidates(const struct scratch *own)
+{
+	const struct decision *decision = &own->decision;
+
+	return decision->features & FEATURE_HISTORY && !(decision->tcp_flags & TCP_SYN) &&
+	       own->packet.fragment == WHOLE && !decision->named &&
+	       (decision->verdict == VERDICT_FORWARDED ||
+	        (decision->verdict == VERDICT_DROP_NO_BACKEND &&
+	         decision->flow.protocol == PROTOCOL_TCP));
+}
+
+// Leaves the list empty if the member that was chosen is the only one to ask.
+INLINE void list_candidates(struct scratch *own)
+{
+	struct decision *decision = &own->decision;
+	struct candidates *list = &own->candidates;
+	u32 chosen = decision->member;
+	u32 steered = decision->features & FEATURE_STEERING ? maglev_member(decision) : 0;
+
+	list->pool[0] = chosen;
+	list->pool[1] = steered;
+	list->pooled = steered && steered != chosen ? 2 : 1;
+	gather_owners(own, chosen, steered);
+	if (list->pooled == 1)
+		return;
+	if (!chosen && member_at(list->pool[1])->keeps_flows_of == decision->service) {
+		decision->member = list->pool[1];
+		decision->verdict = VERDICT_FORWARDED;
+	}
+
+	list->mtu = ~0;
+	list->wide = list->trimmed = list->has_chosen = false;
+	list->returns = decision->flow.protocol == PROTOCOL_UDP;
+	consider_pool(own, false);
+	consider_pool(own, true);
+	if (list->trimmed)
+		count_event(EVENT_SECOND_CHANCE_TRIMMED);
+	if (list->count <= 1 || !list->has_chosen) {
+		list->count = 0;
+		return;
+	}
+	decision->member = list->members[0];
+	count_event(EVENT_SECOND_CHANCE_OFFERED);
+}

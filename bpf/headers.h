@@ -1,0 +1,118 @@
+// Puts together any of the headers that can carry a packet to a member: IP-in-IP, GRE, GUE's
+// variant 1 (draft-ietf-intarea-gue), a link header alone, or second chance's.
+#pragma once
+
+#include "encap.h"
+
+// The bytes between the outer IP header and the packet.
+INLINE u32 shim_bytes(enum forward forward)
+{
+	return forward == FORWARD_GUE   ? sizeof(struct udp)
+	       : forward == FORWARD_GRE ? sizeof(struct gre)
+	                                : 0;
+}
+
+INLINE u32 overhead_of(const struct member *member)
+{
+	return ip_header_bytes(member->ipv6) + shim_bytes(member->forward);
+}
+
+// On the worst leg of the way, with `listed` addresses in the header.
+INLINE u32 chance_overhead(u32 listed, bool wide)
+{
+	return ip_header_bytes(wide) + sizeof(struct udp) + sizeof(struct chance) +
+	       listed * (wide ? sizeof(struct address) : sizeof(u32));
+}
+
+#define POOL_SLOTS 16
+
+// The members that a packet visits until one owns it. The pool is those not yet put in order.
+struct candidates {
+	u32 members[MAX_CANDIDATES];
+	u32 count; // zero for a packet that goes without the header
+	u32 pool[POOL_SLOTS];
+	u32 pooled;
+	u32 mtu;
+	bool wide;    // one of them is IPv6
+	bool returns; // to the first: a datagram that nobody has a socket for begins a flow there
+	bool trimmed;
+	bool has_chosen;
+};
+
+#define MAX_HEADERS_BYTES 192
+
+// All that goes before a packet, put together in a map so that offsets may vary.
+struct headers {
+	struct inner inner;
+	u32 length;
+	u8 bytes[MAX_HEADERS_BYTES + 64]; // slack, for the verifier
+};
+
+// Returns its length.
+INLINE u32 write_chance(void *at, const struct candidates *list)
+{
+	u32 count = list->count, listed = count - 1 + list->returns;
+	u8 address_bytes = list->wide ? sizeof(struct address) : sizeof(u32);
+
+	*(struct chance *)at = (struct chance){CHANCE_VERSION, address_bytes, listed, 0};
+	at += sizeof(struct chance);
+#pragma nounroll
+	for (u32 i = 1; i < MAX_CANDIDATES && i <= listed; i++, at += address_bytes) {
+		const struct member *member =
+		        member_at(i == count ? list->members[0] : list->members[i]);
+
+		if (list->wide && !member->ipv6)
+			*(struct address *)at =
+			        (struct address){{0, IPV4_MAPPED | member->address.words[0] << 32}};
+		else
+			*(struct address *)at = member->address;
+	}
+	return sizeof(struct chance) + listed * address_bytes;
+}
+
+// The checksum is left out, as RFC 6935 allows a tunnel: the packet inside has its own.
+INLINE void write_udp(struct udp *udp, const struct inner *inner, u32 length)
+{
+	*udp = (struct udp){swap16(0xc000 | inner->entropy >> 18) | (u32)GUE_PORT << 16,
+	                    swap16(length)};
+}
+
+// Fills in `out` from its `inner`. `list` may be null.
+OUTLINE int write_headers(struct headers *out, u32 id, const struct candidates *list, u32 tagged)
+{
+	if (!out)
+		return 0;
+	const struct member *member = member_at(id);
+	const struct inner *inner = &out->inner;
+	bool ipv6 = member->ipv6, direct = member->forward == FORWARD_DIRECT;
+	u16 vlan = tagged ? member->vlan : 0, type = ethertype_of(direct ? inner->ipv6 : ipv6);
+	u8 *ip = out->bytes + ETHERNET_BYTES;
+
+	write_ethernet(out->bytes, member, vlan ? ETHERTYPE_VLAN : type);
+	if (vlan) {
+		*(u32 *)ip = swap16(vlan) | (u32)type << 16;
+		ip += VLAN_BYTES;
+	}
+	out->length = vlan ? ETHERNET_BYTES + VLAN_BYTES : ETHERNET_BYTES;
+	if (direct)
+		return 0;
+
+	u8 *shim = ip + ip_header_bytes(ipv6), protocol = ipip_protocol(inner);
+	u32 bytes = shim_bytes(member->forward);
+
+	if (list && list->count)
+		bytes = sizeof(struct udp) + write_chance(shim + sizeof(struct udp), list);
+	if (bytes >= sizeof(struct udp)) {
+		write_udp((struct udp *)shim, inner, bytes + inner->length);
+		protocol = PROTOCOL_UDP;
+	} else if (bytes) {
+		*(struct gre *)shim = (struct gre){0, ethertype_of(inner->ipv6)};
+		protocol = PROTOCOL_GRE;
+	}
+	if (ipv6)
+		write_outer(ip, member, true, inner, protocol, bytes + inner->length);
+	else
+		write_outer(ip, member, false, inner, protocol, bytes + inner->length);
+	out->length += ip_header_bytes(ipv6) + bytes;
+	return 0;
+}

@@ -1,0 +1,184 @@
+// Whether this host owns the connection that a packet belongs to, and what to do if nobody does.
+#pragma once
+
+#include "agent_state.h"
+#include "parse.h"
+
+#define ISN_WINDOW (1 << 20)                // TCP Fast Open may send data before the handshake ends
+#define HOLD_GAP_NANOSECONDS 30000000000ULL // after such a silence, a hold begins anew
+
+struct connection {
+	struct address client;
+	struct address vip;
+	u32 ports; // the client's, then the VIP's
+	u32 ipv6;
+};
+
+// The initial sequence numbers of this host's recent SYN-ACKs.
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_LRU_HASH);
+	MAP_NUMBER(max_entries, 65536);
+	MAP_TYPE(key, struct connection);
+	MAP_TYPE(value, u32);
+} offers SEC(".maps");
+
+struct hold {
+	u64 first_seen;
+	u64 last_seen;
+	u64 acknowledged;
+};
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_LRU_HASH);
+	MAP_NUMBER(max_entries, 65536);
+	MAP_TYPE(key, struct connection);
+	MAP_TYPE(value, struct hold);
+} holds SEC(".maps");
+
+enum ownership {
+	OWNED, // also what begins a connection, or belongs to none
+	UNOWNED,
+	UNOWNED_SEGMENT, // of TCP, which the stack would answer with a reset
+};
+
+// A packet that is being asked about. For an ICMP error, the connection is that of its quote.
+struct inquiry {
+	struct ip_packet packet;
+	struct connection connection;
+	struct tcp tcp;
+	bool icmp_error;
+	bool last; // no other backend is left to ask
+};
+
+// Kept off the stack, where a whole chain of calls has 512 bytes between them.
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	MAP_NUMBER(max_entries, 1);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct inquiry);
+} inquiries SEC(".maps");
+
+// Returns false if the packet belongs to no connection that could be looked up.
+OUTLINE int read_connection(struct xdp_md *ctx, struct inquiry *asked)
+{
+	if (!asked || parse_ip(ctx, &asked->packet) != PARSE_OK || asked->packet.fragment != WHOLE)
+		return false;
+	struct ip_packet *packet = &asked->packet;
+	struct icmp icmp;
+	u32 ports;
+
+	if (is_icmp(packet)) {
+		if (!load_payload(ctx, packet, &icmp, sizeof(icmp)) ||
+		    !is_icmp_error(&icmp, packet->ipv6))
+			return false;
+		packet->start = packet->payload + sizeof(icmp);
+		if (parse_ip(ctx, packet) != PARSE_OK ||
+		    !load_payload(ctx, packet, &ports, sizeof(ports)))
+			return false;
+		asked->connection = (struct connection){packet->destination, packet->source,
+		                                        ports >> 16 | ports << 16, packet->ipv6};
+		asked->icmp_error = true;
+	} else {
+		if (packet->protocol == PROTOCOL_TCP
+		            ? !load_payload(ctx, packet, &asked->tcp, sizeof(asked->tcp))
+			    : !load_payload(ctx, packet, &asked->tcp.ports, sizeof(ports)))
+			return false;
+		asked->connection = (struct connection){packet->source, packet->destination,
+		                                        asked->tcp.ports, packet->ipv6};
+	}
+	return packet->protocol == PROTOCOL_TCP || packet->protocol == PROTOCOL_UDP;
+}
+
+INLINE struct bpf_sock *find_socket(struct xdp_md *ctx, const struct connection *wanted, bool udp)
+{
+	struct connection wide = *wanted; // laid out as the kernel's tuple for IPv6 is
+	u32 narrow[] = {wide.client.words[0], wide.vip.words[0], wide.ports};
+	struct bpf_sock_tuple *tuple = wide.ipv6 ? (void *)&wide : narrow;
+	u32 bytes = wide.ipv6 ? sizeof(tuple->ipv6) : sizeof(narrow);
+
+	return udp ? bpf_sk_lookup_udp(ctx, tuple, bytes, BPF_F_CURRENT_NETNS, 0)
+	           : bpf_skc_lookup_tcp(ctx, tuple, bytes, BPF_F_CURRENT_NETNS, 0);
+}
+
+INLINE bool has_our_cookie(struct xdp_md *ctx, struct bpf_sock *listener, struct inquiry *asked)
+{
+	struct ipv6 ip; // long enough for either family, as the frame is
+
+	return !bpf_xdp_load_bytes(ctx, asked->packet.start, &ip, sizeof(ip)) &&
+	       !bpf_tcp_check_syncookie(listener, &ip, sizeof(ip), &asked->tcp, sizeof(asked->tcp));
+}
+
+// A SYN sent again across a change leaves two backends half open, and the client answers one.
+INLINE bool answers_our_offer(const struct inquiry *asked)
+{
+	struct connection key = asked->connection; // Linux 6.1 takes no key from an argument
+	u32 *offered = bpf_map_lookup_elem(&offers, &key);
+
+	return !offered || !(asked->tcp.flags & TCP_ACK) ||
+	       swap32(asked->tcp.acknowledged) - *offered - 1 < ISN_WINDOW;
+}
+
+INLINE bool socket_owns(struct xdp_md *ctx, struct bpf_sock *socket, struct inquiry *asked)
+{
+	switch (socket->state) {
+	case BPF_TCP_LISTEN:
+		return !asked->icmp_error && has_our_cookie(ctx, socket, asked);
+	case BPF_TCP_NEW_SYN_RECV:
+	case BPF_TCP_SYN_RECV:
+		return answers_our_offer(asked);
+	case BPF_TCP_TIME_WAIT: // the 5-tuple may be in use again on another backend
+		return asked->last || asked->tcp.flags & (TCP_FIN | TCP_RST);
+	default:
+		return true;
+	}
+}
+
+// Apart from TCP's, since the verifier lets no load serve both kinds of socket.
+OUTLINE int is_connected(struct xdp_md *ctx, const struct connection *connection)
+{
+	struct bpf_sock *socket = connection ? find_socket(ctx, connection, true) : NULL;
+
+	if (!socket)
+		return false;
+	bool connected = socket->state == BPF_TCP_ESTABLISHED;
+	bpf_sk_release(socket);
+	return connected;
+}
+
+// `asked` has the packet's start and family, and `last`.
+OUTLINE int ownership_of(struct xdp_md *ctx, struct inquiry *asked)
+{
+	if (!asked || !read_connection(ctx, asked) || asked->tcp.flags & TCP_SYN)
+		return OWNED;
+	bool udp = asked->packet.protocol == PROTOCOL_UDP, owns = false;
+
+	if (asked->last && (udp || asked->icmp_error))
+		return OWNED;
+	if (udp)
+		return is_connected(ctx, &asked->connection) ? OWNED : UNOWNED;
+	struct bpf_sock *socket = find_socket(ctx, &asked->connection, false);
+	if (socket) {
+		owns = socket_owns(ctx, socket, asked);
+		bpf_sk_release(socket);
+	}
+	if (owns)
+		return OWNED;
+	return asked->icmp_error || asked->tcp.flags & TCP_RST ? UNOWNED : UNOWNED_SEGMENT;
+}
+
+// The balancer may not have heard yet of the change that gave this connection another backend. So
+// its segments are dropped for a while, and the client sends them again, before it is reset. A new
+// acknowledgement shows that it was alive in between.
+INLINE bool holds_back(const struct inquiry *asked)
+{
+	struct hold *hold = bpf_map_lookup_elem(&holds, &asked->connection);
+	u64 now = bpf_ktime_get_coarse_ns();
+	struct hold fresh = {now, now, asked->tcp.acknowledged};
+
+	if (!hold || hold->acknowledged != fresh.acknowledged ||
+	    (s64)(now - hold->last_seen) > (s64)HOLD_GAP_NANOSECONDS)
+		return settings.hold_nanoseconds &&
+		       !bpf_map_update_elem(&holds, &asked->connection, &fresh, BPF_ANY);
+	hold->last_seen = now;
+	return (s64)(now - hold->first_seen) < (s64)settings.hold_nanoseconds;
+}

@@ -1,0 +1,171 @@
+// Reads the outer headers of a packet that has come to the agent, and takes them off.
+#pragma once
+
+#include "agent_state.h"
+#include "tunnel.h"
+
+#define ECN_BITS 0x03
+#define ECN_CONGESTED 0x03
+#define GUE_VARIANT_SHIFT 6
+#define MAX_TUNNEL_BYTES 256 // of all the headers
+
+struct tunnel {
+	u32 link_bytes;
+	u32 shim;  // offsets in the frame: what follows the outer IP header,
+	u32 inner; // the client's packet,
+	u32 end;   // and the end, as the outer header states it
+	struct chance chance;
+	u8 traffic_class;
+	bool ipv6;
+	bool inner_ipv6;
+	bool marked;
+};
+
+// Returns AGENT_OPENED for a form of GUE that balancers send.
+INLINE enum agent_counter read_gue(const u8 *gue, struct tunnel *tunnel)
+{
+	const struct chance *chance = (const struct chance *)gue;
+
+	if (gue[0] == CHANCE_VERSION) {
+		if ((chance->address_bytes != sizeof(u32) &&
+		     chance->address_bytes != sizeof(struct address)) ||
+		    chance->count >= MAX_CANDIDATES || chance->next > chance->count)
+			return AGENT_MALFORMED;
+		tunnel->chance = *chance;
+		tunnel->marked = true;
+		tunnel->inner += sizeof(*chance) + chance->count * chance->address_bytes;
+	} else if (gue[0] >> GUE_VARIANT_SHIFT !=
+	           1) { // 1 is a bare IP packet; 0 has four bytes first
+		if (gue[0] || (gue[1] != PROTOCOL_IPV4 && gue[1] != PROTOCOL_IPV6) || gue[2] ||
+		    gue[3])
+			return AGENT_MALFORMED;
+		tunnel->inner += sizeof(u32);
+	}
+	return AGENT_OPENED;
+}
+
+// Sets `inner`. `version` becomes the inner packet's, where the headers state one.
+INLINE enum agent_counter read_shim(const void *shim, const void *end, u8 protocol,
+                                    struct tunnel *tunnel, u8 *version)
+{
+	const struct udp *udp = shim;
+	const struct gre *gre = shim;
+
+	tunnel->inner = tunnel->shim;
+	if (protocol == PROTOCOL_IPV4 || protocol == PROTOCOL_IPV6) {
+		*version = protocol == PROTOCOL_IPV6 ? 6 : 4;
+		return AGENT_OPENED;
+	}
+	if (shim + sizeof(*udp) + sizeof(struct chance) > end)
+		return AGENT_PASSED;
+	if (protocol == PROTOCOL_UDP && udp->ports >> 16 == GUE_PORT) {
+		tunnel->inner += sizeof(*udp);
+		return read_gue((const u8 *)(udp + 1), tunnel);
+	}
+	if (protocol != PROTOCOL_GRE || gre->flags ||
+	    (gre->type != ETHERTYPE_IPV4 && gre->type != ETHERTYPE_IPV6))
+		return AGENT_PASSED;
+	tunnel->inner += sizeof(*gre);
+	*version = gre->type == ETHERTYPE_IPV6 ? 6 : 4;
+	return AGENT_OPENED;
+}
+
+// Returns AGENT_OPENED for a sound tunnel packet from a host that may send it. Balancers send no
+// options, extension headers or fragments of the outer packet.
+INLINE enum agent_counter read_outer(struct xdp_md *ctx, bool ipv6, struct tunnel *tunnel,
+                                     u8 *version)
+{
+	void *ip = frame_start(ctx) + tunnel->link_bytes, *end = frame_end(ctx);
+	const struct ipv4 *ip4 = ip;
+	const struct ipv6 *ip6 = ip;
+
+	if (ip + ip_header_bytes(ipv6) > end)
+		return AGENT_PASSED;
+	tunnel->ipv6 = ipv6;
+	tunnel->shim = tunnel->link_bytes + ip_header_bytes(ipv6);
+	tunnel->marked = ipv6 ? swap32(ip6->version_class_label) & IPV6_MARK : ip4->id == IPV4_MARK;
+	enum agent_counter verdict =
+	        read_shim(ip + ip_header_bytes(ipv6), end, ipv6 ? ip6->protocol : ip4->protocol,
+		          tunnel, version);
+	if (verdict == AGENT_PASSED)
+		return verdict;
+	if (look_up(settings.hosts, ipv6 ? (void *)&ip6->source : &ip4->source, ipv6) <
+	    (tunnel->chance.next ? TRUST_PEER : TRUST_BALANCER))
+		return AGENT_UNKNOWN_SOURCE;
+
+	bool plain =
+	        ipv6 ? ipv6_version_is_right(ip6)
+		     : ip4->version_length == IPV4_PLAIN &&
+		                !(ip4->fragment & (IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET));
+	tunnel->end = ipv6 ? tunnel->shim + swap16(ip6->payload_length)
+	                   : tunnel->link_bytes + swap16(ip4->length);
+	tunnel->traffic_class = ipv6 ? ipv6_traffic_class(ip6) : ip4->traffic_class;
+	return plain && tunnel->end <= bpf_xdp_get_buff_len(ctx) ? verdict : AGENT_MALFORMED;
+}
+
+// Checks the client's packet, and returns in `vip` the number of its VIP.
+INLINE enum agent_counter read_inner(struct xdp_md *ctx, struct tunnel *tunnel, u8 stated, u32 *vip)
+{
+	void *ip = frame_start(ctx) + bounded(tunnel->inner, MAX_TUNNEL_BYTES);
+	const struct ipv4 *ip4 = ip;
+	const struct ipv6 *ip6 = ip;
+
+	if (ip + IPV4_BYTES > frame_end(ctx))
+		return AGENT_MALFORMED;
+	u8 version = ip4->version_length >> 4;
+	u32 length, number;
+
+	if (version == 4) {
+		length = swap16(ip4->length);
+		number = look_up(settings.vips, &ip4->destination, false);
+	} else if (version == 6 && ip + IPV6_BYTES <= frame_end(ctx)) {
+		length = IPV6_BYTES + swap16(ip6->payload_length);
+		number = look_up(settings.vips, &ip6->destination, true);
+	} else {
+		return AGENT_MALFORMED;
+	}
+	if ((stated && stated != version) || tunnel->inner + length > tunnel->end ||
+	    length < IPV4_BYTES)
+		return AGENT_MALFORMED;
+	tunnel->inner_ipv6 = version == 6;
+	*vip = number - 1;
+	return number ? AGENT_OPENED : AGENT_UNKNOWN_VIP;
+}
+
+INLINE bool mark_congested(void *ip, bool ipv6)
+{
+	u16 old = *(u16 *)ip, ecn = swap16(ipv6 ? ECN_BITS << 4 : ECN_BITS);
+
+	if (!(old & ecn))
+		return false;
+	*(u16 *)ip = old | ecn;
+	if (!ipv6)
+		((struct ipv4 *)ip)->checksum =
+		        checksum_after(((struct ipv4 *)ip)->checksum, old, old | ecn);
+	return true;
+}
+
+INLINE enum agent_counter unwrap(struct xdp_md *ctx, const struct tunnel *tunnel)
+{
+	u32 *from = frame_start(ctx);
+	u64 removed = bounded(tunnel->inner - tunnel->link_bytes, MAX_TUNNEL_BYTES);
+	u32 *to = (void *)from + removed;
+	void *end = frame_end(ctx);
+
+	if ((void *)(from + 4) > end || (void *)to + tunnel->link_bytes + IPV4_BYTES > end)
+		return AGENT_MALFORMED;
+	u16 *ip = (void *)to + tunnel->link_bytes;
+
+	// A router's mark on the outer header must reach the client's transport (RFC 6040, 4.2).
+	if ((tunnel->traffic_class & ECN_BITS) == ECN_CONGESTED &&
+	    !mark_congested(ip, tunnel->inner_ipv6))
+		return AGENT_DROP_CONGESTED;
+
+	// The link header moves up over the outer one, which is at least as long.
+	for (u32 i = 0; i < 3; i++)
+		to[i] = from[i];
+	if (tunnel->link_bytes > ETHERNET_BYTES)
+		to[3] = from[3];
+	ip[-1] = ethertype_of(tunnel->inner_ipv6);
+	return bpf_xdp_adjust_head(ctx, removed) ? AGENT_MALFORMED : AGENT_OPENED;
+}

@@ -1,0 +1,53 @@
+"""bpf/agent_state.h, for ctypes. A test holds each struct to the C."""
+
+import ctypes as c
+from enum import IntEnum
+
+AGENT_VIPS = 1 << 12
+AGENT_SPAN_BYTES = 1 << 20
+AGENT_COUNTERS = 32
+
+
+class AgentCounter(IntEnum):
+    PASSED = 0
+    OPENED = 1
+    UNKNOWN_SOURCE = 2
+    UNKNOWN_VIP = 3
+    MALFORMED = 4
+    DROP_CONGESTED = 5
+    RELAYED = 6
+    DROP_UNOWNED = 7
+    RELAYED_HERE = 8
+    UNOWNED_OPENED = 9
+    RELAY_REFUSED = 10
+
+
+class Trust(IntEnum):
+    NONE = 0
+    PEER = 1
+    BALANCER = 2
+
+
+class AgentCounters(c.Structure):
+    _fields_ = [("counts", c.c_uint64 * AGENT_COUNTERS)]
+
+
+class SpanList(c.Structure):
+    _fields_ = [("at", c.c_uint32), ("count", c.c_uint32)]
+
+
+class AgentSettings(c.Structure):
+    _fields_ = [
+        ("own", c.c_uint8 * 16 * 2),
+        ("relay_cookie", c.c_uint64),
+        ("hold_nanoseconds", c.c_uint64),
+        ("hosts", SpanList * 2),
+        ("vips", SpanList * 2),
+        ("relay_ifindex", c.c_uint32 * 2),
+        ("mtu", c.c_uint32),
+        ("chance_bytes", c.c_uint32),
+    ]
+
+
+class AgentState(c.Structure):
+    _fields_ = [("spans", c.c_uint8 * (AGENT_SPAN_BYTES + 64)), ("shims", c.c_uint64 * AGENT_VIPS)]

@@ -1,0 +1,147 @@
+"""Writes what the data path knows of a whole service: its table, and what its features need."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from lbctl.datapath import layout, tables
+from lbctl.datapath.chunks import NOWHERE, POLICY_PLACES, Chunks, words
+from lbctl.datapath.layout import Feature
+from lbctl.datapath.maps import Maps
+from lbctl.datapath.tables import Ids
+from lbctl.decide.owners import Lineage
+from lbctl.decide.plan import Policy, QuicPlan, ServicePlan
+from lbctl.decide.spans import Spans
+
+_HASHES = {"source": Feature.HASH_SOURCE, "destination-port": Feature.HASH_PORT}
+_ANY_HASH = Feature.HASH_SOURCE | Feature.HASH_PORT
+_FORMER = Feature.FORMER_HASH | Feature.FORMER_SOURCE | Feature.FORMER_PORT
+_TO_FORMER = Feature.FORMER_SOURCE // Feature.HASH_SOURCE
+_STATELESS = Feature.NO_INSERT | Feature.NO_LOOKUP
+_NO_POLICY = layout.Policy()
+
+
+class Draft(NamedTuple):
+    table: int = NOWHERE
+    features: Feature = Feature(0)
+    policy: layout.Policy = _NO_POLICY
+
+
+class Policies:
+    def __init__(self, maps: Maps, chunks: Chunks) -> None:
+        self._state, self._chunks = maps.state, chunks
+        self._tables = words(maps.state.tables)
+        self._lineages: dict[int, Lineage] = {}
+        self._quiet: set[int] = set()
+
+    def stage(self, service: int, plan: ServicePlan, ids: Ids, new: bool, loops: bool) -> Draft:
+        """`loops` says that a backend may be a balancer that sends the packet back."""
+        table = tables.stage_table(self._chunks, self._tables[service], plan, plan.weights(), ids)
+        if not plan.past:
+            self._lineages.pop(service, None)
+        if plan.policy == Policy() and not self._state.features[service]:
+            return Draft(table)
+        features = _features(plan, loops)
+        if not new:
+            features = self._after_the_present(service, features, plan.protocol == "tcp")
+        return Draft(table, features, self._stage_policy(service, plan, ids))
+
+    def publish(self, service: int, draft: Draft) -> None:
+        """The history comes before the table that makes it necessary."""
+        rehashed = self._publish_policy(service, draft)
+        if self._chunks.publish(self._tables, service, draft.table) or rehashed:
+            self._state.changed_at[service] = time.monotonic_ns()  # see bpf/flood.h
+        self._quiet.discard(service)
+
+    def withdraw(self, service: int) -> None:
+        self._lineages.pop(service, None)
+        self.publish(service, Draft())
+
+    def settle(self, plans: Mapping[int, ServicePlan], open_flows: Callable[[int], int]) -> None:
+        """Ends the allowances made for flows from before a change of mode. Call it after a sweep.
+        It takes two that find no flow, since one that was being opened is not counted."""
+        state, quiet = self._state, set()
+        longest_idle = (
+            state.settings.timeouts[0][layout.FlowState.ESTABLISHED] * layout.TICK_SECONDS
+        )
+        for service, plan in plans.items():
+            features = Feature(state.features[service])
+            if features & _FORMER:
+                if time.monotonic() - state.changed_at[service] / 1e9 > longest_idle:
+                    stateless = Feature.NO_INSERT if plan.policy.stateless else 0
+                    state.features[service] = features & ~_FORMER | stateless
+            elif features & _STATELESS == Feature.NO_INSERT and not open_flows(service):
+                quiet.add(service)
+                if service in self._quiet:
+                    state.features[service] = features | Feature.NO_LOOKUP
+        self._quiet = quiet
+
+    def _publish_policy(self, service: int, draft: Draft) -> bool:
+        """A feature is switched on after what it needs is there, and off before that goes.
+        Returns whether new flows may now be placed differently."""
+        live, features = self._state.policies[service], self._state.features
+        if not features[service] and not draft.features and bytes(live) == bytes(draft.policy):
+            return False
+        before = features[service] & _ANY_HASH, bytes(live.steering), bytes(live.subsets)
+        live.server_id_bytes = draft.policy.server_id_bytes
+        live.quic_configs = draft.policy.quic_configs
+        if live.flow_interval != draft.policy.flow_interval:
+            live.flow_interval, live.flows_due = draft.policy.flow_interval, 0
+        wanted = list(enumerate(words(draft.policy)[:POLICY_PLACES]))
+        for index, place in wanted:
+            if place:
+                self._chunks.publish(words(live), index, place)
+        features[service] = draft.features
+        for index, place in wanted:
+            self._chunks.publish(words(live), index, place)
+        return before != (features[service] & _ANY_HASH, bytes(live.steering), bytes(live.subsets))
+
+    def _after_the_present(self, service: int, wanted: Feature, tcp: bool) -> Feature:
+        """Flows that are in the table stay there, and stateless ones keep their hash."""
+        present = Feature(self._state.features[service])
+        former = present & _FORMER
+        if tcp and present & Feature.NO_INSERT and (present ^ wanted) & _ANY_HASH:
+            former = Feature.FORMER_HASH | (present & _ANY_HASH) * _TO_FORMER
+        if former:
+            return wanted & ~_STATELESS | former
+        return wanted if present & Feature.NO_LOOKUP else wanted & ~Feature.NO_LOOKUP
+
+    def _stage_policy(self, service: int, plan: ServicePlan, ids: Ids) -> layout.Policy:
+        chunks, live, policy = self._chunks, self._state.policies[service], plan.policy
+        staged = layout.Policy()
+        for family, spans in enumerate(policy.access or ()):
+            staged.access[family] = chunks.stage_spans(live.access[family], spans)
+        for family, spans in enumerate(policy.steering or ()):
+            staged.steering[family] = chunks.stage_spans(live.steering[family], spans)
+        for index, recipe in enumerate(plan.subsets):
+            current = live.subsets[index]
+            staged.subsets[index] = tables.stage_table(chunks, current, plan, recipe.weights(), ids)
+        if plan.past:
+            lineage = self._lineages.setdefault(service, Lineage())
+            staged.history = tables.stage_history(chunks, live.history, plan, ids, lineage)
+        if quic := policy.quic:
+            staged.server_ids = chunks.stage_spans(live.server_ids, _server_spans(quic, ids))
+            staged.server_id_bytes = quic.id_bytes
+            staged.quic_configs = sum(1 << config for config in quic.configs)
+        if policy.new_flow_limit:
+            staged.flow_interval = round(1e9 / policy.new_flow_limit)
+        return staged
+
+
+def _features(plan: ServicePlan, loops: bool) -> Feature:
+    policy = plan.policy
+    wanted = {
+        Feature.ACCESS: policy.access,
+        Feature.HISTORY: plan.past,
+        Feature.QUIC: policy.quic,
+        _STATELESS: policy.stateless,
+        Feature.STEERING: policy.steering,
+        Feature.LIMIT: policy.new_flow_limit,
+        Feature.LOOP_GUARD: loops,
+    }
+    return Feature(sum(flag for flag, on in wanted.items() if on) | _HASHES.get(policy.hash, 0))
+
+
+def _server_spans(quic: QuicPlan, ids: Ids) -> Spans:
+    keys = ((number << 128 - 8 * quic.id_bytes, ids[address]) for number, address in quic.servers)
+    return Spans.of(((key, key, member) for key, member in keys), 128)
