@@ -22,6 +22,9 @@ class Machine(Host):
         super().__init__(name, directory)
         self.ipv4, self.ipv6 = ipv4, ipv6
 
+    def report(self, *command: str) -> Any:
+        return json.loads(self.lbctl(*command, "--json").stdout)
+
     def socket(self, peer: str, kind: int = socket.SOCK_STREAM) -> socket.socket:
         """A socket of this machine, of `peer`'s family."""
         with self.network():
@@ -133,9 +136,6 @@ class Balancer(Machine):
 
     def log(self) -> str:
         return (self.directory / "daemon.log").read_text()
-
-    def report(self, *command: str) -> Any:
-        return json.loads(self.lbctl(*command, "--json").stdout)
 
     def _answers(self) -> bool:
         if self.daemon.poll() is not None:

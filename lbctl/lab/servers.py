@@ -43,6 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         uploaded = len(self.rfile.read(int(self.headers.get("Content-Length", 0))))
         client = self.client_address[0].removeprefix("::ffff:")
         body = json.dumps(Answer(directory.name, client, uploaded)).encode() + b"\n"
+        body += b" " * int(self.headers.get("Padding", 0))
         sick = self.path == "/healthz" and (directory / "sick").exists()
         self.send_response_only(503 if sick else 200)
         self.send_header("Content-Length", str(len(body)))

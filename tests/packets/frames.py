@@ -56,18 +56,36 @@ def entropy(client, client_port, port):
     return ((low ^ high) ^ (low ^ high) >> 32 ^ ports << 32) * 0x9E3779B97F4A7C15 % 2**64 >> 32
 
 
-def tunnelled(inner, backend, flow=None, vlan=0, source=None):
-    """`flow` is the client's address and the two ports, where `inner` does not show them."""
+def tunnelled(inner, backend, flow=None, vlan=0, source=None, shim=(None, b""), marked=False):
+    """`flow` is the client's address and the two ports, where `inner` does not show them.
+    `shim` is a protocol, and the bytes between the two IP headers."""
     version = 6 if ":" in backend else 4
     protocol, traffic_class = (41, inner.tc) if isinstance(inner, IPv6) else (4, inner.tos)
+    protocol = shim[0] or protocol
     ends = {"src": source or SOURCE[version], "dst": backend}
     if version == 6:
-        label = entropy(*(flow or (inner.src, inner.sport, inner.dport))) & 0x7FFFF
+        label = entropy(*(flow or (inner.src, inner.sport, inner.dport))) & 0x7FFFF | marked << 19
         outer = IPv6(**ends, nh=protocol, tc=traffic_class, fl=label, hlim=64)
     else:
-        outer = IP(**ends, proto=protocol, tos=traffic_class, id=0, flags="DF", ttl=64)
+        outer = IP(
+            **ends, proto=protocol, tos=traffic_class, id=0x1BC7 * marked, flags="DF", ttl=64
+        )
     tags = [Dot1Q(vlan=vlan)] if vlan else []
-    return arriving(outer / Raw(bytes(inner)), *tags, src=OWN_MAC, dst=GATEWAY_MAC)
+    return arriving(outer / Raw(shim[1] + bytes(inner)), *tags, src=OWN_MAC, dst=GATEWAY_MAC)
+
+
+def over_udp(inner, header=b"", flow=None):
+    port = 0xC000 | entropy(*(flow or (inner.src, inner.sport, inner.dport))) >> 18
+    return 17, struct.pack("!HHHH", port, 6080, 8 + len(header) + len(inner), 0) + header
+
+
+def over_gre(inner):
+    return 47, b"\0\0\x86\xdd" if isinstance(inner, IPv6) else b"\0\0\x08\0"
+
+
+def chance(addresses, wide=False, tried=0):
+    spelled = (f"::ffff:{each}" if wide and ":" not in each else each for each in addresses)
+    return bytes([0x81, 16 if wide else 4, len(addresses), tried]) + b"".join(map(packed, spelled))
 
 
 def quick(client, client_port, flags=ACK, vip=None, port=80, protocol=6):

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from lbctl.config import schema
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
-from lbctl.decide.membership import decide
+from lbctl.decide.membership import decide, with_history
 from tests.packets.frames import GATEWAY_MAC, OWN_MAC, SOURCE, destination_of
 
 ABORTED, DROP, PASS, TX, REDIRECT = range(5)
@@ -23,6 +23,7 @@ class Rig:
     """Its clock all but stands still, so that a slow machine sees the same as a fast one."""
 
     def __init__(self, directory, text, real_time=False, **options):
+        self._histories = {}
         self._clock_scale = None if real_time else 1
         self.datapath = DataPath(directory, schema.parse(NODE + text, "test"))
         self.configure(text, **options)
@@ -33,12 +34,26 @@ class Rig:
         self.hops |= {ip_address(address): each for address, each in (hops or {}).items()}
         standings = {ip_address(address): each for address, each in (standings or {}).items()}
         self.plans = {
-            name: decide(service, standings, {}, config.node.hash_seed, time.time()).plan
-            for name, service in config.services.items()
+            name: self._plan(name, service, standings) for name, service in config.services.items()
         }
+        self.datapath.writer.reroute(self.hops)
         self.datapath.configure(config, self.plans, self.hops, None)
         if self._clock_scale:
             self.datapath.maps.state.settings.clock_scale = self._clock_scale
+
+    def _plan(self, name, service, standings):
+        decided = decide(service, standings, {}, self.config.node.hash_seed, now := time.time())
+        if service.second_chance:
+            decided = with_history(service, decided, self._histories.get(name), {}, now)
+            self._histories[name] = decided.history
+        return decided.plan
+
+    def sweep(self):
+        self.datapath.writer.settle(self.datapath.census().open_flows)
+
+    def flush(self):
+        for table in self.datapath.programs.flows.values():
+            table.map.memory[:] = bytes(len(table.map.memory))
 
     def run(self, frame):
         return self.datapath.programs.balancer.run(bytes(frame))
