@@ -87,6 +87,14 @@ class Rates(TypedDict):
     new_flows: float
 
 
+class FleetSummary(TypedDict):
+    name: str
+    revision: int
+    balancers: int
+    connected: bool
+    agree: bool
+
+
 class Status(TypedDict):
     release: str
     pid: int
@@ -104,6 +112,7 @@ class Status(TypedDict):
     events: dict[str, int]
     flow_tables: list[FlowTableStatus]
     bgp: BgpStatus
+    fleet: FleetSummary | None
     services: list[ServiceStatus]
 
 

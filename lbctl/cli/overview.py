@@ -64,6 +64,13 @@ def summary(status: Status) -> Iterator[Part]:
             f"{routes} of {len(bgp['routes'])} VIPs announced",
             "" if (peers, routes) == (len(bgp["peers"]), len(bgp["routes"])) else "yellow",
         )
+    if fleet := status.get("fleet"):
+        verdict = "agree" if fleet["agree"] else "DISAGREE; see: lbctl fleet"
+        state = f"the tables {verdict}" if fleet["connected"] else "out of touch with etcd"
+        yield Line(
+            f"Fleet    revision {fleet['revision']}, balancers: {fleet['balancers']}, {state}",
+            "" if fleet["agree"] else "yellow",
+        )
     if error := status["last_reload"]["error"]:
         yield Line(f"Warning  the last reload was refused: {error.splitlines()[0]}", "yellow")
     yield from (Line(f"Warning  {warning}", "yellow") for warning in status["warnings"])

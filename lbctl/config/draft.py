@@ -5,8 +5,9 @@ services that change are parsed. A file that cannot be cut safely is edited whol
 """
 
 import re
+import secrets
 import tomllib
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Container, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,6 +23,11 @@ Table = MutableMapping[str, Any]
 
 _KEY = r"""(?:[\w-]+|"[^"\\\n]*"|'[^'\n]*')"""
 _HEADER = re.compile(rf"\n[ \t]*\[\[?[ \t]*({_KEY})(?:[ \t]*\.[ \t]*({_KEY}))?")
+_LONG_LIST = re.compile(
+    r"^(?P<start>[ \t]*(?P<key>[\w-]+)[ \t]*=[ \t]*)"
+    r'(?P<list>\[(?:\s*+(?:"[^"\\\n]*+"|,|#.*+)){1000,}+\s*+\])',
+    re.MULTILINE,
+)
 
 
 @dataclass
@@ -42,8 +48,9 @@ class Draft:
         self._by_service = {block.service: block for block in self._blocks}
 
     @contextmanager
-    def service(self, name: str) -> Iterator[Table]:
-        with self._document(name) as document:
+    def service(self, name: str, keys: Container[str]) -> Iterator[Table]:
+        """For reading and changing `keys`. The table's other values may be stand-ins."""
+        with self._document(name, keys) as document:
             yield document["service"][name]
 
     def has_comments(self, name: str) -> bool:
@@ -110,12 +117,28 @@ class Draft:
         return text, schema.with_services(config, services, source)
 
     @contextmanager
-    def _document(self, name: str) -> Iterator[Any]:
+    def _document(self, name: str, keys: Container[str] = ()) -> Iterator[Any]:
         block = self._by_service[None if self._whole else name]
-        document = tomlkit.parse(block.text)
+        text, lists = (block.text, {}) if self._whole else _set_lists_aside(block.text, keys)
+        document = tomlkit.parse(text)
         yield document
         block.text = tomlkit.dumps(document)
+        for stand_in, original in lists.items():
+            block.text = block.text.replace(stand_in, original)
         self._changed.add(name)
+
+
+def _set_lists_aside(text: str, needed: Container[str]) -> tuple[str, dict[str, str]]:
+    """Long lists of strings, which tomlkit would take seconds over, give way to stand-ins."""
+    lists: dict[str, str] = {}
+
+    def set_aside(found: re.Match[str]) -> str:
+        if found["key"] in needed:
+            return found[0]
+        lists[stand_in := f'"{secrets.token_hex(16)}"'] = found["list"]
+        return found["start"] + stand_in
+
+    return _LONG_LIST.sub(set_aside, text), lists
 
 
 def _empty(block: _Block) -> None:

@@ -48,7 +48,7 @@ class Editor:
 
     def set_service(self, name: str, values: Values) -> None:
         require_service(self._config, name)
-        with self.draft.service(name) as table:
+        with self.draft.service(name, values) as table:
             _update_service(table, values)
 
     def remove_service(self, name: str) -> None:
@@ -58,19 +58,19 @@ class Editor:
     def add_backend(self, name: str, address: Address, values: Values) -> None:
         if address in require_service(self._config, name).addresses:
             raise LbctlError(f"{address} is in {name} already; change it with: lbctl backend set")
-        with self.draft.service(name) as table:
+        with self.draft.service(name, ["backends"]) as table:
             _append(_backends(table), _with({"address": str(address)}, values))
 
     def set_backend(self, name: str, address: Address, values: Values) -> None:
         require_backend(self._config, name, address)
-        with self.draft.service(name) as table:
+        with self.draft.service(name, ["backends"]) as table:
             backends = _backends(table)
             index = _addresses(backends).index(address)
             _replace(backends, index, _with(_as_table(backends[index].unwrap()), values))
 
     def remove_backend(self, name: str, address: Address) -> None:
         require_backend(self._config, name, address)
-        with self.draft.service(name) as table:
+        with self.draft.service(name, ["backends"]) as table:
             backends = _backends(table)
             del backends[_addresses(backends).index(address)]
 
@@ -89,7 +89,7 @@ class Editor:
                 continue
             values = data["service"][name]
             if name in ours and self.draft.has_comments(name):
-                with self.draft.service(name) as table:
+                with self.draft.service(name, values) as table:
                     _update_service(table, dict.fromkeys(table) | values)
             else:
                 self.draft.put_service(name, theirs.text_of(name) or _service_text(name, values))

@@ -114,6 +114,7 @@ class Member:
         while True:
             self._held.changed.clear()
             began = time.thread_time()
+            self._portrait.fleet_size = len(self.contact.roster.members) or 1
             self.contact.publish(ABOUT, about := self.about())
             self._show_tables(about)
             self._log_contact()

@@ -11,15 +11,26 @@ from lbctl.fleet import agreement
 from lbctl.fleet.agreement import Digests, Tables
 from lbctl.fleet.roster import About, one_line
 
+_REPORTS_HEARD_A_SECOND = 1000
+
 
 class Portrait:
     def __init__(self, balancer: Balancer, held: HeldRevision) -> None:
         self._balancer, self._held = balancer, held
         self._digests, self._started = Digests(), time.time()
+        self._moment: object = None
+        self.fleet_size = 1
 
     def tables(self) -> Tables:
-        plans = {name: each.plan for name, each in self._balancer.memberships.items()}
-        return self._digests.update(plans, self._balancer.config.node.hash_seed)
+        """Every balancer hears every other's digest, so the cost of a change grows with the square
+        of the fleet. Between revisions, a large one takes its digests less often, and all its
+        balancers do so at the same times."""
+        period = self.fleet_size**2 / _REPORTS_HEARD_A_SECOND
+        if (moment := (self._held.number, time.time() // period)) != self._moment:
+            plans = {name: each.plan for name, each in self._balancer.memberships.items()}
+            self._digests.update(plans, self._balancer.config.node.hash_seed)
+            self._moment = moment
+        return self._digests.tables
 
     def about(
         self,

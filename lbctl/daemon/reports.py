@@ -50,7 +50,20 @@ class Reports:
             events=snapshot.events,
             flow_tables=snapshot.flow_tables,
             bgp=self.bgp(),
+            fleet=self._fleet_summary(),
             services=[],
+        )
+
+    def _fleet_summary(self) -> types.FleetSummary | None:
+        if not self._fleet.member:
+            return None
+        fleet = self._fleet.status()
+        return types.FleetSummary(
+            name=fleet["name"],
+            revision=fleet["revision"],
+            balancers=len(fleet["balancers"]),
+            connected=fleet["connected"],
+            agree=fleet["agree"],
         )
 
     def _warnings(self) -> Iterator[str | None]:

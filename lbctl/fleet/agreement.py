@@ -40,14 +40,13 @@ class Digests:
         self._seed: int | None = None
         self.tables = Tables(digest="", services={})
 
-    def update(self, plans: Mapping[str, ServicePlan], hash_seed: int) -> Tables:
+    def update(self, plans: Mapping[str, ServicePlan], hash_seed: int) -> None:
         fresh = {n: digest(plan) for n, plan in plans.items() if self._plans.get(n) is not plan}
         if fresh or len(plans) != len(self._plans) or hash_seed != self._seed:
             services = {name: fresh.get(name) or self.tables.services[name] for name in plans}
             whole = _hash([str(hash_seed), *sorted(map("=".join, services.items()))])
             self._plans, self._seed = plans, hash_seed
             self.tables = Tables.model_construct(digest=whole, services=services)
-        return self.tables
 
 
 def stance(about: About) -> Stance:

@@ -18,7 +18,7 @@ import aiohttp
 
 from lbctl.config.fleet import Fleet
 from lbctl.fleet.credentials import Credentials
-from lbctl.fleet.failures import Refused, Unavailable, refusal, unreachable
+from lbctl.fleet.failures import EtcdError, Refused, Unavailable, refusal, unreachable
 
 # Within etcd's default limits of 128 operations and 1.5 MiB a request.
 MAX_OPERATIONS = 100
@@ -203,7 +203,11 @@ class Etcd:
     def _post(
         self, endpoint: str, path: str, body: str, seconds: float | None
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        limits = aiohttp.ClientTimeout(seconds and 10 * seconds, sock_connect=1, sock_read=seconds)
+        if self._session.closed:
+            raise EtcdError("the [fleet] table has just changed; try again")
+        limits = aiohttp.ClientTimeout(
+            seconds and 10 * seconds, connect=3, sock_connect=1, sock_read=seconds
+        )
         return self._session.post(
             f"{endpoint}/v3/{path}",
             data=aiohttp.BytesIOPayload(io.BytesIO(body.encode()), content_type="application/json"),

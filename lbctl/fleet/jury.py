@@ -56,7 +56,10 @@ class Jury:
         try:
             while True:
                 self._wake.clear()
+                began = time.thread_time()
                 await self._deliberate()
+                # When thousands of backends fail together, the probes need the time more.
+                await asyncio.sleep(min(2 * (time.thread_time() - began), _TICK_SECONDS))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_SECONDS):
                         await self._wake.wait()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lbctl.errors import LbctlError, NotFound
 from lbctl.fleet import etcd, keys, revisions
 from lbctl.fleet.etcd import Entry, Etcd
-from lbctl.fleet.failures import EtcdError, Unavailable
+from lbctl.fleet.failures import EtcdError, Refused, Unavailable
 from lbctl.fleet.revisions import Head, Revision
 
 KEPT = 100
@@ -84,6 +84,11 @@ class Ledger:
                 return True
         except Unavailable as error:
             raise (_in_doubt(error) if error.in_doubt else error) from None
+        except Refused:
+            # The write that fills etcd is carried out, and still answered with an error.
+            if await self._is_stored(head):
+                return True
+            raise
         return await self._is_stored(head)
 
     async def _is_stored(self, head: Head) -> bool:

@@ -9,13 +9,17 @@ from hypothesis import strategies as st
 
 from lbctl import LbctlError
 from lbctl.config import schema
+from lbctl.config.check import TcpCheck
 from lbctl.config.edits import Editor
 from lbctl.config.node import Node
+from lbctl.decide.health import Standing
 from lbctl.decide.membership import decide
 from lbctl.fleet import agreement, revisions
 from lbctl.fleet.checkers import Ring, Vote, majority
 from lbctl.fleet.copy import LocalCopy
 from lbctl.fleet.revisions import Head, Revision
+from lbctl.fleet.sight import Sight
+from lbctl.health.watch import Subject
 from tests.conftest import service
 
 NODE = '[node]\ninterface = "eth0"\n'
@@ -78,6 +82,18 @@ def test_services_in_any_layout_become_texts_that_stand_alone(content):
     assert revisions.interpret(texts, empty, {}, "etcd") == schema.parse(NODE + content, "file")
 
 
+def test_a_long_list_that_an_edit_passes_over_comes_through_untouched():
+    listed = (
+        "backends = [  # many ]\n" + "".join(f'  "{b}",\n' for b in BACKENDS[:600]) + "]  # end\n"
+    )
+    content = f'{NODE}[service.web]\nvip = "203.0.113.1"\n{listed}port = 80\n'
+    editor = Editor(content, schema.parse(content, "file"))
+    editor.set_service("web", {"port": 81})
+    assert editor.draft.finish("file")[0] == content.replace("port = 80", "port = 81")
+    editor.remove_backend("web", BACKENDS[0])
+    assert len(editor.draft.finish("file")[1].services["web"].backends) == 599
+
+
 def test_a_text_in_etcd_cannot_reach_beyond_its_service():
     with pytest.raises(LbctlError, match="not just its table"):
         revisions.interpret({"web": service("web", []) + NODE}, schema.parse(NODE, "f"), {}, "etcd")
@@ -128,6 +144,36 @@ def test_every_balancer_has_a_share_where_there_is_enough_to_go_round(balancers,
 )
 def test_a_verdict_takes_a_majority_and_a_tie_condemns_nobody(votes, verdict):
     assert majority(votes) == verdict
+
+
+class Probed:
+    """What Sight reads of a watch."""
+
+    def __init__(self, backend):
+        self.subject = Subject(TcpCheck(type="tcp"), backend, (), 80, "tcp")
+        self.own, self.pace = Standing("up"), 0
+
+
+@pytest.mark.parametrize(("others_pass", "lost"), [(True, 1), (False, 8)])
+def test_a_balancer_with_no_share_keeps_a_sentinel_and_calls_witnesses(others_pass, lost):
+    sight, watches = Sight(), list(map(Probed, BACKENDS[:20]))
+
+    def probe(chosen, passes):
+        for watch in chosen:
+            watch.own = Standing("up", streak=1) if passes else Standing("down", streak=-3)
+            watch.pace = 1
+            sight.note(watch, up=True, now=0)
+
+    for watch in watches:
+        sight.note(watch, up=True, now=0)
+    probe(sentinel := sight.appoint(), passes=True)
+    assert len(sentinel) == 1 and not sight.appoint()
+    probe(sentinel, passes=False)
+    probe(witnesses := sight.appoint(), others_pass)
+    assert sight.lost(now=1) == (0, 0)  # the other checkers may be a round behind
+    assert sight.lost(now=10) == (lost, 8)
+    probe(sentinel | witnesses, passes=True)
+    assert sight.appoint() >= witnesses and not sight.witnesses
 
 
 def digest(backends, seed=0, extra=""):

@@ -14,7 +14,7 @@ from lbctl.lab.fleet import wait_for_agreement
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import VIP4
 from tests.conftest import SMALL_TABLES, service
-from tests.e2e.helpers import refused
+from tests.e2e.helpers import refused, wait_for_health
 from tests.fleet.helpers import (
     addresses,
     each,
@@ -56,6 +56,7 @@ def test_the_files_services_become_the_first_revision(lab, pair):
     assert len({row["name"] for row in lab.first["balancers"]}) == 2
     assert lab.two.lbctl("fleet", "export", "1").stdout.strip() == WEB.strip()
     assert "the tables agree" in lab.two.lbctl("fleet").stdout
+    assert "balancers: 2, the tables agree" in lab.two.lbctl("status").stdout
 
 
 def test_an_edit_returns_once_it_is_live_on_all_and_leaves_the_file_alone(pair):
@@ -156,17 +157,21 @@ def test_services_edited_in_the_file_are_not_silently_ignored(pair):
 def test_a_command_check_runs_only_where_the_file_allows_it(pair):
     one, two = pair
     mark, original = one.directory / "ran", one.config.read_text()
-    check = {"type": "command", "command": ["/usr/bin/touch", str(mark)], "interval": "100ms"}
+    command = ["/bin/sh", "-c", f"touch {mark}; test $LBCTL_BACKEND = 10.0.1.11"]
+    check = {"type": "command", "command": command, "interval": "100ms", "timeout": "300ms"}
     with pytest.raises(LbctlError, match="allow_commands"):
         one.api.set_service("web", check=check)
-    one.config.write_text(f"{original}allow_commands = {json.dumps([check['command']])}\n")
+    one.config.write_text(f"{original}allow_commands = {json.dumps([command])}\n")
     one.api.reload()
     assert one.api.set_service("web", check=check)["behind"] == [two.api.fleet()["name"]]
     wait_for_warning(two, "allow_commands")
     assert two.api.service("web")["backends"][0]["reason"] == "no check"
-    wait_for(mark.exists, "the command to run")
-    one.api.roll_back()
+    wait_for_health(one, "10.0.1.12", "down")  # by itself, since the other checker never votes
+    assert mark.exists()
     one.config.write_text(original)
+    with pytest.raises(LbctlError, match="allow_commands"):
+        one.api.reload()
+    one.api.roll_back()
     one.api.reload()
 
 
