@@ -17,6 +17,10 @@ _HASHED = {
     "source": "its source hashes",
     "destination-port": "its port hashes",
 }
+_FORMER_MODES: dict[Feature, maglev.HashMode] = {
+    Feature.FORMER_SOURCE: "source",
+    Feature.FORMER_PORT: "destination-port",
+}
 
 
 def explain(balancer: Balancer, flow: Flow) -> Explanation:
@@ -137,7 +141,19 @@ class _Trace:
             f"As a new flow {_HASHED[mode]} to {digest}: "
             f"slot {slot} of {plan.table_size}, which is {backend}."
         )
+        self._mention_former_hash(table)
         return member
+
+    def _mention_former_hash(self, table: int) -> None:
+        present, plan = self._state.features[self._number], self._plan
+        if present & Feature.FORMER_HASH:
+            mode = next((mode for flag, mode in _FORMER_MODES.items() if present & flag), "flow")
+            slot = maglev.slot_of(self._flow, plan.hash_seed, plan.table_size, mode)
+            backend = self._members.address(tables.member_in(self._chunks, table, slot))
+            self._say(
+                f'In mid-flow with no entry, it keeps hash = "{mode}" from when the service was '
+                f"stateless: slot {slot}, which is {backend}."
+            )
 
     def _candidates(self, chosen: int, hashed: int) -> list[int]:
         history = self._state.policies[self._number].history

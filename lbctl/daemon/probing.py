@@ -15,6 +15,7 @@ from lbctl.kernel.netlink import Link
 
 _PROBE_TAG = 0x1BC7 << 18  # see bpf/probe.bpf.c
 _REMEDY = 'or set check.via = "address"'
+_NEEDS_AGENT = " (with second_chance, only a backend that has the agent answers: see lbctl doctor)"
 
 
 def require_probeable(config: Config, links: Mapping[int, Link]) -> None:
@@ -39,7 +40,8 @@ def aim(
     network: Network,
     members: Members,
 ) -> Target:
-    check, backend, _, port, protocol = watch.subject
+    subject = watch.subject
+    check, backend, port, protocol = subject.check, subject.backend, subject.port, subject.protocol
     if interface is None or not interface.up:
         raise Inconclusive("the balancer's link is down")
     if (hop := hops[backend].by(service.forward)).trouble:
@@ -55,7 +57,8 @@ def aim(
     if (member := members.ids.get(number, {}).get(backend)) is None:
         raise Inconclusive("the configuration is changing")
     device = _device_toward(vip, interface, network)
-    return Target(backend, vip, port, protocol, _PROBE_TAG | member, device.name)
+    hint = _NEEDS_AGENT if service.second_chance else ""
+    return Target(backend, vip, port, protocol, _PROBE_TAG | member, device.name, hint)
 
 
 def _device_toward(vip: Address, interface: Link, network: Network) -> Link:

@@ -54,7 +54,7 @@ async def probe(check: Check, target: Target) -> str:
         async with asyncio.timeout(check.timeout):
             return await _PROBES[check.type](check, target)
     except TimeoutError:
-        raise Unhealthy(f"timed out after {check.timeout:g}s") from None
+        raise Unhealthy(f"timed out after {check.timeout:g}s{target.silence_hint}") from None
     except asyncio.IncompleteReadError:
         raise Unhealthy("the connection closed in mid-answer") from None
     except ssl.SSLCertVerificationError as error:

@@ -44,6 +44,7 @@ class Target:
     protocol: Protocol
     priority: int = 0  # tells bpf/probe.bpf.c the member; zero for the backend's own address
     device: str = ""  # keeps a tunnel probe on the interface where that program is
+    silence_hint: str = ""
 
     @property
     def address(self) -> Address:
