@@ -17,7 +17,8 @@ _HASHED = {
     "source": "its source hashes",
     "destination-port": "its port hashes",
 }
-_FORMER_MODES: dict[Feature, maglev.HashMode] = {
+_FORMER_MODES: dict[int, maglev.HashMode] = {
+    0: "flow",
     Feature.FORMER_SOURCE: "source",
     Feature.FORMER_PORT: "destination-port",
 }
@@ -147,7 +148,7 @@ class _Trace:
     def _mention_former_hash(self, table: int) -> None:
         present, plan = self._state.features[self._number], self._plan
         if present & Feature.FORMER_HASH:
-            mode = next((mode for flag, mode in _FORMER_MODES.items() if present & flag), "flow")
+            mode = _FORMER_MODES[present & (Feature.FORMER_SOURCE | Feature.FORMER_PORT)]
             slot = maglev.slot_of(self._flow, plan.hash_seed, plan.table_size, mode)
             backend = self._members.address(tables.member_in(self._chunks, table, slot))
             self._say(

@@ -1,23 +1,23 @@
 """Real servers as the backends of a service."""
 
-from collections.abc import Set
+from collections.abc import Container
 
-from lbctl.addresses import Address, parse_host_address
+from lbctl.addresses import Address, Vip, parse_vip
 from lbctl.decide.maglev import MAX_BACKENDS
 from lbctl.importers.model import RealServer, Table, VirtualServer
 
 MAX_WEIGHT = 65535
 
 
-def is_host(address: Address) -> bool:
+def is_unicast(address: Vip) -> bool:
     try:
-        parse_host_address(str(address))
+        parse_vip(str(address))
     except ValueError:
         return False
     return True
 
 
-def backend_tables(virtual: VirtualServer, vips: Set[Address]) -> list[Table]:
+def backend_tables(virtual: VirtualServer, vips: Container[Address]) -> list[Table]:
     servers = _usable(virtual, vips)
     if len(servers) > MAX_BACKENDS:
         raise virtual.line.error(
@@ -35,11 +35,13 @@ def backend_tables(virtual: VirtualServer, vips: Set[Address]) -> list[Table]:
     return tables
 
 
-def _usable(virtual: VirtualServer, vips: Set[Address]) -> list[RealServer]:
+def _usable(virtual: VirtualServer, vips: Container[Address]) -> list[RealServer]:
     kept: dict[Address, RealServer] = {}
     for server in virtual.servers:
-        if server.address in vips or not is_host(server.address):
-            reason = "a backend is another host, and not a VIP; give that host's own address"
+        if server.address in vips or not is_unicast(server.address):
+            reason = (
+                "a backend is not loopback or a VIP; give its own address, even if it is this host"
+            )
             virtual.notes.add(server.line, f"left out: {reason}")
         elif (first := kept.setdefault(server.address, server)) is not server:
             reason = f"a service lists an address once, and {first.line.place} has this one"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lbctl.addresses import Address
+from lbctl.addresses import Address, Vip
 from lbctl.importers.notes import Line, Notes
 
 Table = dict[str, object]
@@ -10,7 +10,7 @@ Table = dict[str, object]
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    address: Address
+    address: Vip
     port: int  # 0 for every port
     line: Line
 

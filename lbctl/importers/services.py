@@ -2,20 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from lbctl.addresses import Address, format_endpoint
-from lbctl.config.conflicts import MAX_MEMBERS
+from lbctl.addresses import Address, Protocol, Vip, as_prefix, parse_vip
+from lbctl.config.conflicts import MAX_MEMBERS, MAX_RANGES
+from lbctl.config.ports import ANY
 from lbctl.config.schema import MAX_SERVICES
 from lbctl.config.service import MAX_FRONTENDS
+from lbctl.decide.matching import Frontend, ambiguities
 from lbctl.importers import reasons
-from lbctl.importers.backends import backend_tables, is_host
+from lbctl.importers.backends import backend_tables, is_unicast
 from lbctl.importers.model import Endpoint, Table, VirtualServer
 from lbctl.importers.notes import Line, Notes
 
-Owners = dict[tuple[str, Address, int], Line]
+Owners = dict[Frontend, Line]
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,24 @@ class Translation:
     notes: Notes
 
 
+class _Vips:
+    def __init__(self, frontends: Iterable[Frontend]) -> None:
+        self._blocks: dict[tuple[int, int], set[int]] = defaultdict(set)
+        for each in frontends:
+            self._blocks[each.vip.version, each.host_bits].add(int(each.vip) >> each.host_bits)
+
+    def __contains__(self, address: object) -> bool:
+        return isinstance(address, Address) and any(
+            version == address.version and int(address) >> bits in firsts
+            for (version, bits), firsts in self._blocks.items()
+        )
+
+
 def translate(virtual_servers: Sequence[VirtualServer]) -> Iterator[Translation]:
     owners: Owners = {}
     claimed = [_claim(virtual, owners) for virtual in virtual_servers]
-    vips = {vip for _, vip, _ in owners}
+    _settle_overlaps(virtual_servers, claimed, owners)
+    vips = _Vips(owners)
     names: set[str] = set()
     members = 0
     for virtual, endpoints in zip(virtual_servers, claimed, strict=True):
@@ -55,27 +71,52 @@ def _claim(virtual: VirtualServer, owners: Owners) -> list[Endpoint]:
         return []
     claimed = []
     for endpoint in virtual.endpoints:
-        if obstacle := _obstacle(virtual.protocol, endpoint, owners):
+        if obstacle := _obstacle(frontend := _frontend(virtual, endpoint), endpoint, owners):
             virtual.notes.add(endpoint.line, f"left out: {obstacle}")
         else:
-            owners[virtual.protocol, endpoint.address, endpoint.port] = endpoint.line
+            owners[frontend] = endpoint.line
             claimed.append(endpoint)
     _require_within(len(owners), MAX_FRONTENDS, "pairs of VIP and port", virtual.line)
     return claimed
 
 
-def _obstacle(protocol: str, endpoint: Endpoint, owners: Owners) -> str | None:
-    if not endpoint.port:
-        return "it takes every port; write a service that lists the ports in use"
-    if not is_host(endpoint.address):
-        return "a VIP is a unicast address that other hosts can reach; write a service with one"
-    if owner := owners.get((protocol, endpoint.address, endpoint.port)):
-        shown = format_endpoint(endpoint.address, endpoint.port)
-        return f"{protocol} {shown} is defined at {owner.place} already; merge the two"
+def _frontend(virtual: VirtualServer, endpoint: Endpoint) -> Frontend:
+    prefix = as_prefix(endpoint.address)
+    port, more_ports = (endpoint.port, 0) if endpoint.port else (ANY.first, ANY.last - ANY.first)
+    protocol: Protocol = "udp" if virtual.protocol == "udp" else "tcp"
+    host_bits = prefix.max_prefixlen - prefix.prefixlen
+    return Frontend(prefix.network_address, protocol, port, more_ports, host_bits)
+
+
+def _obstacle(frontend: Frontend, endpoint: Endpoint, owners: Owners) -> str | None:
+    if not is_unicast(endpoint.address):
+        return "a VIP is a unicast address, or a prefix of 8 bits or more; write a service with one"
+    if owner := owners.get(frontend):
+        return f"{frontend} is defined at {owner.place} already; merge the two"
     return None
 
 
-def _grids(endpoints: Sequence[Endpoint]) -> dict[tuple[Address, ...], list[int]]:
+def _settle_overlaps(
+    virtual_servers: Sequence[VirtualServer], claimed: list[list[Endpoint]], owners: Owners
+) -> None:
+    """IPVS prefers a prefix's port to port 0 of an address in it. lbctl has to be told."""
+    holders = {
+        _frontend(virtual, endpoint): endpoints
+        for virtual, endpoints in zip(virtual_servers, claimed, strict=True)
+        for endpoint in endpoints
+    }
+    ranges = [line for frontend, line in owners.items() if not frontend.exact]
+    if ranges:
+        _require_within(len(ranges), MAX_RANGES, "prefixes and wildcard ports", ranges[-1])
+    for _, wide, shared in ambiguities(holders):
+        if shared not in owners:
+            owners[shared] = line = owners[wide]
+            _require_within(len(owners), MAX_FRONTENDS, "pairs of VIP and port", line)
+            vip = parse_vip(f"{shared.vip}/{shared.vip.max_prefixlen - shared.host_bits}")
+            holders[wide].append(Endpoint(vip, shared.port, line))
+
+
+def _grids(endpoints: Sequence[Endpoint]) -> dict[tuple[Vip, ...], list[int]]:
     """A service answers on every VIP at every port, so only ports with the same VIPs share one."""
     by_port = defaultdict(list)
     for endpoint in endpoints:
@@ -83,26 +124,32 @@ def _grids(endpoints: Sequence[Endpoint]) -> dict[tuple[Address, ...], list[int]
     grids = defaultdict(list)
     for port, addresses in by_port.items():
         grids[tuple(addresses)].append(port)
-    return grids
+    # "any" goes last, since a check tries the first port.
+    return {vips: sorted(ports, key=lambda port: not port) for vips, ports in grids.items()}
 
 
-def _name(virtual: VirtualServer, vip: Address, port: int, taken: Container[str]) -> str:
+def _name(virtual: VirtualServer, vip: Vip, port: int, taken: Container[str]) -> str:
     given = re.sub(r"[^A-Za-z0-9_]+", "-", virtual.name).strip("-")[:48]
-    name = given or re.sub(r"[.:]+", "-", f"{virtual.protocol}.{vip}.{port}")
+    name = given or re.sub(r"[.:/]+", "-", f"{virtual.protocol}.{vip}.{port or ANY}")
     if name in taken:
-        name = f"{name}-{port}"
+        name = f"{name}-{port or ANY}"
     if name not in taken:
         return name
     return next(each for number in count(2) if (each := f"{name}-{number}") not in taken)
 
 
 def _table(
-    virtual: VirtualServer, vips: Sequence[Address], ports: list[int], backends: list[Table]
+    virtual: VirtualServer, vips: Sequence[Vip], ports: list[int], backends: list[Table]
 ) -> Table:
+    spelled = [port or str(ANY) for port in ports]
+    settings, check = dict(virtual.settings), virtual.settings.get("check")
+    if isinstance(check, Mapping) and not (ports[0] or "port" in check or "command" in check):
+        virtual.notes.add(virtual.line, "its check is left out: it has no port; set connect_port")
+        del settings["check"]
     return {
         "vip": str(vips[0]) if len(vips) == 1 else [str(vip) for vip in vips],
-        "port": ports[0] if len(ports) == 1 else ports,
+        "port": spelled[0] if len(ports) == 1 else spelled,
         "protocol": virtual.protocol,
         "backends": backends,
-        **virtual.settings,
+        **settings,
     }

@@ -93,6 +93,7 @@ WORDS = """
     { } " ' \\ # @a @^a $A $A=$A $B={ ${B} ~SEQ(A,2) ~LST(A,1) 0 -1 99999999999 0.0001 127.0.0.1
     203.0.113.10 10.0.1.11 ::1 fwmark group real_server sorry_server quorum weight MISC_CHECK
     misc_path UDP_CHECK require_reply PING_CHECK regex url SCTP -A -a -e -D -C -t -r -w -f -6
+    TUN DR type gue port sh mh-port -b -p -M -i --tun-type 10.0.0.0/8 203.0.113.0/24 ::/0
 """.split()  # noqa: SIM905
 
 

@@ -19,6 +19,7 @@ def test_saved_rules():
                 {"address": "10.0.1.11", "weight": 3},
                 {"address": "10.0.1.12", "weight": 0},
             ],
+            "hash": "source",
         },
         "udp-2001-db8-53-53": {
             "vip": "2001:db8::53",
@@ -52,6 +53,53 @@ def test_rules_are_replayed_in_any_spelling():
     assert Import("ipvsadm", rules).weights == {"10.0.1.11": 7}
 
 
+@pytest.mark.parametrize(
+    ("options", "forward"),
+    [
+        ("", "direct"),
+        ("-g", "direct"),
+        ("-i", "ipip"),
+        ("-i --tun-type gue --tun-port 6080 --tun-nocsum", "gue"),
+        ("-i --tun-type GRE", "gre"),
+    ],
+)
+def test_methods_that_carry_over_need_no_note(options, forward):
+    result = Import("ipvsadm", f"{ADD}-a {SERVER} 10.0.0.1 {options}")
+    assert (result.service.get("forward", "ipip"), result.said(2)) == (forward, "")
+
+
+def test_of_mixed_methods_a_tunnel_is_taken():
+    methods = enumerate(["-g", "-g", "-i --tun-type gre"], 1)
+    result = Import("ipvsadm", ADD + "".join(f"-a {SERVER} 10.0.0.{n} {m}\n" for n, m in methods))
+    assert result.service["forward"] == "gre"
+    assert ["one method" in result.said(line) for line in (2, 3, 4)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [
+        ("-s wrr", "flow"),
+        ("-s dh", "flow"),
+        ("-s sh", "source"),
+        ("-s MH -b mh-fallback", "source"),
+        ("-s mh -b mh-fallback,mh-port", "flow"),
+        ("-s sh -b flag-2", "flow"),
+        ("-s rr -p", "source"),
+        ("-s sh -b sh-port -p 300", "source"),
+    ],
+)
+def test_schedulers_and_persistence(options, mode):
+    result = Import("ipvsadm", f"-A -t 203.0.113.10:80 {options}")
+    assert result.service.get("hash", "flow") == mode
+    assert ("of the client's address" in result.said(1)) == (mode == "source")
+
+
+def test_port_0_is_any_port():
+    result = Import("ipvsadm", ADD + "-A -t 203.0.113.10:0 -p 60")
+    assert [each["port"] for each in result.services.values()] == [80, "any"]
+    assert "tcp-203-0-113-10-any" in result.services
+
+
 def test_large_weights_keep_their_proportions():
     weights = enumerate([2_000_000, 400_000, 1, 0], 1)
     result = Import(
@@ -65,11 +113,15 @@ def test_large_weights_keep_their_proportions():
     ("rule", "words"),
     [
         ("-A --sctp-service 203.0.113.10:80", "TCP and UDP only"),
-        ("-A -t 203.0.113.10:0 -p 60", "every port"),
+        ("-A -t 203.0.113.10:81 -p 60 -M 255.255.255.0", "whole subnet"),
+        ("-A -u 203.0.113.10:5060 -p --pe sip", "engines"),
+        ("-A -t 203.0.113.10:81 -s rr -b flag-2", "means nothing"),
+        ("-A -t 203.0.113.10:81 -s dh", "destination address"),
         ("-A -u 203.0.113.10:53 -o", "one-packet"),
         ("-A -t 203.0.113.10:80", "earlier line"),
         ("--set 900 120 300", "[flows]"),
-        (f"-a {SERVER} 10.0.0.1 -i --tun-type gue --tun-port 6080", "plain IP-in-IP"),
+        (f"-a {SERVER} 10.0.0.1 -i --tun-type gue --tun-port 5555", "port 6080 only"),
+        (f"-a {SERVER} 10.0.0.1 -i --tun-type gre --tun-csum", "no checksum"),
         (f"-a {SERVER} 10.0.0.1 -x 100", "connection limits"),
         (f"-a {SERVER} 10.0.0.1 --wieght 3", "unknown"),
         (f"-a {SERVER} 127.0.0.1", "left out"),
@@ -87,6 +139,9 @@ def test_noted(rule, words):
         ("-a -t 203.0.113.11:80 -r 10.0.0.1", "no earlier line adds this service"),
         (f"-a {SERVER} 10.0.0.1 -w -1", "not a whole number"),
         (f"-a {SERVER} 10.0.0.1 -g 3", "takes no value"),
+        (f"-a {SERVER} 10.0.0.1 -i --tun-type vxlan", "ipip, gue or gre"),
+        ("-A -t 203.0.113.10:81 -s sh -b sh-prot", "not a flag"),
+        ("-A -t 203.0.113.10:81 -p soon", "not a whole number"),
         (f"-a {SERVER}", "--real-server with one value"),
         ("Prot LocalAddress:Port Scheduler Flags", "not of `ipvsadm -L`"),
     ],

@@ -35,8 +35,10 @@ def test_a_whole_file():
             "fall": 3,
         },
         "on_failure": "move",
+        "forward": "direct",
+        "hash": "source",
     }
-    assert [note["line"] for note in result.notes] == [2, 6, 20, 21, 23, 25, 53]
+    assert [note["line"] for note in result.notes] == [2, 6, 20, 23, 25, 53]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,8 @@ def test_a_whole_file():
         ("192.0.2.255-192.0.3.0", ["192.0.2.255", "192.0.3.0"]),
         ("192.0.2.8/31", ["192.0.2.8", "192.0.2.9"]),
         ("2001:DB8::f-10", ["2001:db8::f", "2001:db8::10"]),
+        ("2001:db8::/32", "2001:db8::/32"),
+        ("192.0.2.31-64", ["192.0.2.31", "192.0.2.32/27", "192.0.2.64"]),
     ],
 )
 def test_ranges(entry, vips):
@@ -62,11 +66,53 @@ def test_a_group_gains_no_pair_that_it_does_not_list():
 
 @pytest.mark.parametrize(
     ("entry", "cause"),
-    [("2001:db8::/32 80", "limit"), ("192.0.2.9-1 80", "lower"), ("192.0.2.1/24 80", "host bits")],
+    [("192.0.2.9-1 80", "lower"), ("192.0.2.1/24 80", "host bits")],
 )
 def test_bad_ranges(entry, cause):
     with pytest.raises(LbctlError, match=f":2: .*{cause}"):
         grouped(entry)
+
+
+def test_a_prefix_keeps_its_port_from_a_wildcard_within_it():
+    group = "virtual_server_group g {\n192.0.2.0/24 80\n}\n"
+    wide = virtual(real(), real(at="192.0.2.200 80"), header="group g")
+    result = Import("keepalived", group + wide + virtual(real(), header="192.0.2.7 0"))
+    assert result.services["g"]["vip"] == ["192.0.2.0/24", "192.0.2.7"]
+    assert result.services["tcp-192-0-2-7-any"]["port"] == "any"
+    assert "announced whole" in result.said(2)
+    assert "left out" in result.said_of("real_server 192.0.2.200")
+
+
+def test_a_check_of_any_port_needs_a_port():
+    def imported(*lines):
+        return keepalived(real("TCP_CHECK {", *lines, "}", at="10.0.0.1 0"), header="192.0.2.1 0")
+
+    assert imported("connect_port 22").service["check"]["port"] == 22
+    assert "check" not in imported().service
+    assert "connect_port" in imported().said(1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "key", "value"),
+    [
+        (["lb_kind DR"], "forward", "direct"),
+        (["lvs_method TUN type gue port 6080"], "forward", "gue"),
+        (["lvs_method tun type GRE nocsum"], "forward", "gre"),
+        (["lb_algo sh", "sh-fallback"], "hash", "source"),
+        (["lb_algo mh", "mh-port"], "hash", None),
+        (["persistence_timeout"], "hash", "source"),
+        (["persistence_timeout 0"], "hash", None),
+        (["persistence_granularity 255.255.255.255"], "hash", "source"),
+    ],
+)
+def test_methods_schedulers_and_persistence(lines, key, value):
+    assert keepalived(real(), *lines).service.get(key) == value
+
+
+@pytest.mark.parametrize("options", ["type", "type vxlan", "type gue port x", "gue"])
+def test_bad_tunnels(options):
+    with pytest.raises(LbctlError, match=": lvs_method TUN"):
+        keepalived(real(), f"lvs_method TUN {options}")
 
 
 def test_defaults_are_keepaliveds():
@@ -93,7 +139,9 @@ def test_quorum_becomes_the_fewest_backends_that_reach_it():
         ("real_server 10.0.1.11 81", "lists an address once"),
         ("real_server 10.0.1.12 8080", "port 80, not 8080"),
         ("lb_algo rr weight 3", "own line"),
-        ("lvs_method TUN type gue port 6080", "plain IP-in-IP"),
+        ("lvs_method TUN type gue port 5555", "port 6080 only"),
+        ("lvs_method TUN type gue port 6080 remcsum", "no checksum"),
+        ("persistence_engine sip", "engines"),
     ],
 )
 def test_noted(line, words):
@@ -104,7 +152,6 @@ def test_noted(line, words):
     "options",
     [
         {"header": "fwmark 1"},
-        {"header": "192.0.2.1 0"},
         {"header": "group x"},
         {"protocol": "SCTP"},
     ],

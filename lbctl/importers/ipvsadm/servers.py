@@ -1,42 +1,46 @@
 """The meaning of the rules for one service."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
-from lbctl.importers import reasons, values
+from lbctl.importers import modes, reasons, values
 from lbctl.importers.ipvsadm.rules import Rule
 from lbctl.importers.model import Endpoint, RealServer, VirtualServer
+from lbctl.importers.modes import Method, Scheduling
 from lbctl.importers.notes import Notes
 
 PROTOCOLS = {"tcp-service": "tcp", "udp-service": "udp", "sctp-service": "sctp"}
 
-_WITH_VALUE = {*PROTOCOLS, "scheduler", "real-server", "weight", "tun-type", "tun-port"}
-_FLAGS = {"ipv6", "gatewaying", "ipip", "masquerading", "tun-nocsum", "tun-csum", "tun-remcsum"}
+_WITH_VALUE = {
+    *PROTOCOLS,
+    *("scheduler", "sched-flags", "persistent", "netmask"),
+    *("real-server", "weight", "tun-type", "tun-port"),
+}
+_CHECKSUMS = {"tun-csum", "tun-remcsum"}
+_FLAGS = {"ipv6", "gatewaying", "ipip", "masquerading", "tun-nocsum", *_CHECKSUMS}
 _NO_EQUIVALENT = {
-    "persistent": reasons.PERSISTENCE,
-    "netmask": reasons.PERSISTENCE,
-    "pe": reasons.PERSISTENCE,
+    "pe": reasons.ENGINE,
     "ops": reasons.ONE_PACKET,
-    "sched-flags": reasons.SCHEDULER_FLAG,
     "u-threshold": reasons.THRESHOLD,
     "l-threshold": reasons.THRESHOLD,
 }
 
 
-def virtual_server(rule: Rule, servers: Iterable[Rule]) -> VirtualServer:
+def virtual_server(rule: Rule, servers: Collection[Rule]) -> VirtualServer:
     kind = next((kind for kind in PROTOCOLS if kind in rule.options), None)
     if kind is None:
         return _left_out(rule, servers, reasons.FWMARK)
     if kind == "sctp-service":
         return _left_out(rule, servers, reasons.SCTP)
     virtual = VirtualServer(rule.line, PROTOCOLS[kind], [Endpoint(*rule.endpoint(kind), rule.line)])
-    virtual.notes.add(rule.line, reasons.scheduler(rule.value("scheduler", "wlc")))
+    modes.set_forward(virtual, [_method(server) for server in servers])
+    _read_scheduling(rule, virtual)
     virtual.notes.add(rule.line, reasons.NO_CHECK)
     _note_options(rule, virtual.notes)
     virtual.servers = [_real_server(server, virtual.notes) for server in servers]
     return virtual
 
 
-def _left_out(rule: Rule, servers: Iterable[Rule], reason: str) -> VirtualServer:
+def _left_out(rule: Rule, servers: Collection[Rule], reason: str) -> VirtualServer:
     virtual = VirtualServer(rule.line, "tcp")
     virtual.notes.add(rule.line, reason)
     for server in servers:
@@ -45,19 +49,36 @@ def _left_out(rule: Rule, servers: Iterable[Rule], reason: str) -> VirtualServer
 
 
 def _real_server(rule: Rule, notes: Notes) -> RealServer:
-    if reason := _forwarding(rule):
-        notes.add(rule.line, reason)
     _note_options(rule, notes)
     weight = values.whole_number(rule.value("weight", "1"), rule.line, values.MAX_IPVS_WEIGHT)
     return RealServer(*rule.endpoint("real-server"), weight, rule.line)
 
 
-def _forwarding(rule: Rule) -> str | None:
+def _method(rule: Rule) -> Method:
     if "masquerading" in rule.options:
-        return reasons.NAT
+        return Method(rule.line, "ipip", (reasons.NAT,))
     if "ipip" not in rule.options:
-        return reasons.DIRECT
-    return None if rule.value("tun-type", "ipip") == "ipip" else reasons.TUNNEL
+        return Method(rule.line, "direct")
+    port = values.port(rule.value("tun-port", "0"), rule.line)
+    checksum = not _CHECKSUMS.isdisjoint(rule.options)
+    return modes.tunnel(rule.line, rule.value("tun-type", "ipip"), port, checksum)
+
+
+def _read_scheduling(rule: Rule, virtual: VirtualServer) -> None:
+    flags = ",".join(rule.options.get("sched-flags", ())).lower().split(",")
+    if unknown := [flag for flag in flags if flag and flag not in modes.FLAGS]:
+        raise rule.line.error(f"{unknown[0]!r} is not a flag; use {', '.join(modes.FLAGS)}")
+    persistence = None
+    if "persistent" in rule.options:
+        for seconds in rule.options["persistent"]:
+            values.whole_number(seconds, rule.line)
+        persistence = rule.line
+    lines = dict.fromkeys(filter(None, flags), rule.line)
+    modes.set_hash(
+        virtual, Scheduling(rule.line, rule.value("scheduler", "wlc"), lines, persistence)
+    )
+    if "netmask" in rule.options:
+        modes.note_netmask(virtual, rule.line, rule.value("netmask"))
 
 
 def _note_options(rule: Rule, notes: Notes) -> None:

@@ -1,14 +1,21 @@
 """`virtual_server_group` blocks as the addresses and ports that they list."""
 
 import re
+from ipaddress import summarize_address_range
 
-from lbctl.addresses import Address, parse_prefix
+from lbctl.addresses import Address, Prefix, Vip, parse_prefix
 from lbctl.config.service import MAX_FRONTENDS
 from lbctl.importers import reasons, values
 from lbctl.importers.keepalived import leftovers
 from lbctl.importers.keepalived.tree import Statement
 from lbctl.importers.model import Endpoint
 from lbctl.importers.notes import Line, Notes
+
+_MOST_ONE_BY_ONE = 16  # each of these is checked, and announced as a host route
+_AS_PREFIXES = (
+    "becomes prefixes, each announced whole and checked at one address; "
+    "see that the routers accept their lengths"
+)
 
 
 class Groups:
@@ -38,12 +45,20 @@ class Groups:
             notes.add(line, reasons.FWMARK)
             return []
         port = values.port(entry.value, line) if entry.arguments else 0
-        first, last = _range(entry.keyword, line)
-        size = int(last) - int(first) + 1
-        self._listed += size
+        vips = _vips(*_range(entry.keyword, line))
+        self._listed += len(vips)
         if self._listed > MAX_FRONTENDS:
             raise line.error(f"goes past the limit of {MAX_FRONTENDS} pairs of VIP and port")
-        return [Endpoint(first + offset, port, line) for offset in range(size)]
+        if any(isinstance(vip, Prefix) for vip in vips):
+            notes.add(line, _AS_PREFIXES)
+        return [Endpoint(vip, port, line) for vip in vips]
+
+
+def _vips(first: Address, last: Address) -> list[Vip]:
+    if (size := int(last) - int(first) + 1) <= _MOST_ONE_BY_ONE:
+        return [first + offset for offset in range(size)]
+    prefixes = summarize_address_range(first, last)
+    return [prefix[0] if prefix.num_addresses == 1 else prefix for prefix in prefixes]
 
 
 def _range(word: str, line: Line) -> tuple[Address, Address]:

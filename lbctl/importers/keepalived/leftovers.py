@@ -25,10 +25,10 @@ _TOP_LEVEL = {
     "virtual_server virtual_server_group": "left out: it is inside another block; add a } above",
 }
 _NESTED = {
-    "persistence_timeout persistence_granularity persistence_engine": reasons.PERSISTENCE,
+    "persistence_engine": reasons.ENGINE,
     "ops": reasons.ONE_PACKET,
     "uthreshold lthreshold": reasons.THRESHOLD,
-    "hashed flag-1 flag-2 flag-3 sh-port sh-fallback mh-port mh-fallback": reasons.SCHEDULER_FLAG,
+    "hashed": reasons.SCHEDULER_FLAG,
     "notify_up notify_down quorum_up quorum_down omega smtp_alert": (
         "lbctl runs no notify scripts and sends no mail; alert on its metrics, "
         "and announce VIPs under [bgp]"

@@ -4,12 +4,13 @@ from bisect import bisect_left
 from itertools import accumulate
 
 from lbctl.addresses import Address
-from lbctl.importers import reasons, values
+from lbctl.importers import modes, reasons, values
 from lbctl.importers.keepalived import health, leftovers
 from lbctl.importers.keepalived.groups import Groups
 from lbctl.importers.keepalived.tree import Statement
 from lbctl.importers.model import Endpoint, RealServer, VirtualServer
-from lbctl.importers.notes import Notes
+from lbctl.importers.modes import Method, Scheduling
+from lbctl.importers.notes import Line, Notes
 
 _METHOD = ("lb_kind", "lvs_method")
 
@@ -24,8 +25,8 @@ def virtual_server(block: Statement, groups: Groups) -> VirtualServer:
         leftovers.leave_out(block, reasons.SCTP, virtual.notes)
         return virtual
     _read_endpoints(block, groups, virtual)
-    _note_scheduler(block, virtual.notes)
     _read_servers(block, virtual)
+    _read_scheduling(block, virtual)
     _read_quorum(block, virtual)
     block.take("ip_family")  # the addresses say as much
     leftovers.note_surplus(block, virtual.notes)
@@ -59,11 +60,21 @@ def _read_endpoints(block: Statement, groups: Groups, virtual: VirtualServer) ->
         raise block.line.error("names no group; write virtual_server group NAME")
 
 
-def _note_scheduler(block: Statement, notes: Notes) -> None:
-    if statement := block.take("lb_algo", "lvs_sched"):
-        notes.add(statement.line, reasons.scheduler(statement.value))
-    else:
-        notes.add(block.line, reasons.scheduler("wlc (the default)"))
+def _read_scheduling(block: Statement, virtual: VirtualServer) -> None:
+    named = block.take("lb_algo", "lvs_sched")
+    line, scheduler = (named.line, named.value) if named else (block.line, "wlc (the default)")
+    flags = {each.keyword: each.line for each in block.take_all(*modes.FLAGS)}
+    modes.set_hash(virtual, Scheduling(line, scheduler, flags, _persistence(block, virtual)))
+
+
+def _persistence(block: Statement, virtual: VirtualServer) -> Line | None:
+    """A granularity turns it on too."""
+    if granularity := block.take("persistence_granularity"):
+        modes.note_netmask(virtual, granularity.line, granularity.value)
+    timeout = block.take("persistence_timeout")
+    if timeout and (not timeout.arguments or values.whole_number(timeout.value, timeout.line)):
+        return timeout.line
+    return granularity.line if granularity else None
 
 
 def _read_servers(block: Statement, virtual: VirtualServer) -> None:
@@ -78,7 +89,7 @@ def _read_servers(block: Statement, virtual: VirtualServer) -> None:
         if "check" in virtual.settings:
             reason = "lbctl checks a backup like any backend; see that it passes the check"
             virtual.notes.add(sorry.line, reason)
-    _note_methods(block, methods, virtual.notes)
+    _read_methods(block, methods, virtual)
     virtual.servers = servers
 
 
@@ -88,24 +99,34 @@ def _weight(block: Statement, default: int) -> int:
     return default
 
 
-def _note_methods(block: Statement, methods: list[Statement | None], notes: Notes) -> None:
+def _read_methods(block: Statement, own: list[Statement | None], virtual: VirtualServer) -> None:
     default = block.take(*_METHOD)
-    for method in methods:
-        if (statement := method or default) is None:
-            notes.add(block.line, f"with no lb_kind, keepalived uses NAT. {reasons.NAT}")
-        elif reason := _method_reason(statement):
-            notes.add(statement.line, reason)
+    nat = Method(block.line, "ipip", (f"with no lb_kind, keepalived uses NAT. {reasons.NAT}",))
+    statements = (statement or default for statement in own)
+    modes.set_forward(virtual, [_method(each) if each else nat for each in statements])
 
 
-def _method_reason(statement: Statement) -> str | None:
-    method, *options = (word.upper() for word in statement.words(len(statement.arguments)))
-    if method == "TUN":
-        return None if set(options) <= {"TYPE", "IPIP", "NOCSUM"} else reasons.TUNNEL
-    if statement.value.upper() == "DR":
-        return reasons.DIRECT
-    if method in ("NAT", "FNAT", "FULLNAT"):
-        return reasons.NAT
+def _method(statement: Statement) -> Method:
+    method, *options = (word.lower() for word in statement.words(len(statement.arguments)))
+    if method == "tun":
+        return _tunnel(options, statement.line)
+    if statement.value.lower() == "dr":
+        return Method(statement.line, "direct")
+    if method in ("nat", "fnat", "fullnat"):
+        return Method(statement.line, "ipip", (reasons.NAT,))
     raise statement.line.error("write NAT, DR or TUN")
+
+
+def _tunnel(options: list[str], line: Line) -> Method:
+    words, given, checksum = iter(options), {"type": "ipip", "port": "0"}, False
+    for word in words:
+        if word in given:
+            given[word] = next(words, "")
+        elif word in ("nocsum", "csum", "remcsum"):
+            checksum = word != "nocsum"
+        else:
+            raise line.error(f"{word!r} is no option of TUN; write type, port, csum or nocsum")
+    return modes.tunnel(line, given["type"], values.port(given["port"], line), checksum)
 
 
 def _read_quorum(block: Statement, virtual: VirtualServer) -> None:
