@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import random
 import time
 from collections.abc import AsyncIterator, Collection, Iterator
 
@@ -26,7 +25,7 @@ from lbctl.fleet.tally import Tally
 _REPORT_SECONDS = 0.2
 _DISPUTE_SECONDS = 1
 _CAMPS_SHOWN = 4
-_DRAIN_ATTEMPTS = 4
+_CONTEST_SECONDS = 5
 _FORCE = "if that is meant, add --force"
 
 log = logging.getLogger("lbctl")
@@ -47,7 +46,7 @@ class Member:
         self.services = SharedServices(self.contact, held, changes)
         self.jury = Jury(self.contact, balancer.monitor, self._withdraw)
         self.tally = Tally(self.contact, self._count)
-        self._draining = False
+        self._drains = 0  # under way
         self._tables_due: float | None = None
         self._lost: bool | None = None
 
@@ -63,7 +62,7 @@ class Member:
 
     def about(self) -> About:
         return self._portrait.about(
-            self.contact.identity, self._draining, self.jury.blind, self.services.trouble
+            self.contact.identity, self._drains > 0, self.jury.blind, self.services.trouble
         )
 
     def warnings(self) -> Iterator[str]:
@@ -77,38 +76,44 @@ class Member:
     async def stepping_out(self) -> AsyncIterator[None]:
         """Refuses unless another balancer stays in. Each says that it is going before it looks at
         the others, so two that drain at once cannot rely on each other."""
+        self._drains += 1
         try:
-            for _ in range(_DRAIN_ATTEMPTS):
-                await self._declare(draining=True)
-                if self._has_stand_in():
-                    yield
-                    return
-                await self._declare(draining=False)
-                await asyncio.sleep(random.uniform(0.05, 0.3))
-            raise LbctlError(f"no other balancer of the fleet would take the traffic; {_FORCE}")
-        except EtcdError as error:
-            raise LbctlError(f"this may be the last balancer, and {error}; {_FORCE}") from None
+            await self._declare()
+            await self.contact.mirror.until(
+                lambda: self._has_stand_in() or not self._has_precedence(), _CONTEST_SECONDS
+            )
+            if not self._has_stand_in():
+                raise LbctlError(f"no other balancer of the fleet would take the traffic; {_FORCE}")
+            yield
         finally:
-            self._draining = False
+            self._drains -= 1
+            self.contact.publish(ABOUT, self.about())
 
-    async def _declare(self, draining: bool) -> None:
-        self._draining = draining
+    async def _declare(self) -> None:
         self.contact.publish(ABOUT, self.about())
         while True:
             try:
                 return await self.contact.presence.flush()
-            except EtcdError:
+            except EtcdError as error:
                 if not self.contact.presence.joined:  # which outlasts an election
-                    raise
+                    raise LbctlError(
+                        f"this may be the last balancer, and {error}; {_FORCE}"
+                    ) from None
                 await asyncio.sleep(_REPORT_SECONDS)
 
     def _has_stand_in(self) -> bool:
-        states = ("announcing", "off") if self.about().bgp == "announcing" else None
-        return any(
-            not (other.drained or other.obstacle) and (not states or other.bgp in states)
-            for name, other in self.contact.roster.members.items()
-            if name != self.contact.name
-        )
+        return any(not other.leaving for other in self._able().values())
+
+    def _has_precedence(self) -> bool:
+        """Of those that would all leave, the last by name stays."""
+        return any(name > self.contact.name for name in self._able())
+
+    def _able(self) -> dict[str, About]:
+        """The other balancers that could take this one's traffic."""
+        members = dict(self.contact.roster.members)
+        own = members.pop(self.contact.name, None)
+        idle = ("down", "withdrawn") if own and own.bgp == "announcing" else ()
+        return {n: m for n, m in members.items() if not (m.drained or m.obstacle or m.bgp in idle)}
 
     async def _report(self) -> None:
         while True:

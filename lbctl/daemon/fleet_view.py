@@ -35,7 +35,7 @@ class Portrait:
     def about(
         self,
         identity: str = "",
-        draining: bool = False,
+        leaving: bool = False,
         blind: bool = False,
         trouble: str | None = None,
     ) -> About:
@@ -48,7 +48,8 @@ class Portrait:
             digest=self.tables().digest,
             hash_seed=balancer.config.node.hash_seed,
             bgp=_in_a_word(balancer.announcer.speaker.status(balancer.announcer.drained)),
-            drained=draining or balancer.announcer.drained,
+            drained=balancer.announcer.drained,
+            leaving=leaving,
             blind=blind,
             obstacle=one_line(
                 balancer.obstacle or next(iter(balancer.node_obstacles.values()), None)

@@ -27,6 +27,7 @@ class About(BaseModel, frozen=True):
     hash_seed: int
     bgp: Words  # off, down, withdrawn or announcing
     drained: bool
+    leaving: bool = False  # it is about to drain, if another stays
     blind: bool  # it cannot reach backends that the others can
     obstacle: Words | None  # why it attracts no traffic
     trouble: Words | None  # why it does not run the fleet's revision
