@@ -58,6 +58,7 @@ def tunnel_site(outer):
         # The strictest that a distribution might have left.
         backend.sysctl({"ipv4/conf/all/rp_filter": 1, "ipv4/conf/default/rp_filter": 1})
         backend.sh(commands(f"A backend with an IPv{outer} address"))
+        backend.sh(commands("GUE") + commands(f"GRE to an IPv{outer} address"))
         backend.sh(commands("An IPv4 VIP") + commands("An IPv6 VIP"))
         backend.start_servers(*EXAMPLE_VIPS.values())
         site.route_vips(balancer)
@@ -87,7 +88,7 @@ def test_a_large_upload_needs_no_icmp(tunnel):
     with traffic.connect(client, tunnel.vip) as connection:
         assert connection.request(traffic.UPLOAD).uploaded == len(traffic.UPLOAD)
         segment = connection.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG)
-    assert segment + TIMESTAMP_BYTES == (1400 if ":" in tunnel.vip else 1420)
+    assert segment + TIMESTAMP_BYTES == (1392 if ":" in tunnel.vip else 1412)
     assert api.status()["events"]["too_big_sent"] == 0
 
 
@@ -98,6 +99,32 @@ def test_the_health_check_goes_through_the_tunnel(tunnel):
     finally:
         tunnel.backend.ip(f"link set {tunnel.device} up")
     tunnel.wait_for_health("up")
+
+
+@pytest.mark.parametrize("forward", ["gue", "gre"])
+def test_gue_and_gre_carry_traffic_and_checks(tunnel_site, outer, forward):
+    site, backend = tunnel_site
+    balancer, address = site.balancers[0], backend.ipv4 if outer == 4 else backend.ipv6
+    vips, extra = list(EXAMPLE_VIPS.values()), f'forward = "{forward}"'
+    shut, reopen = {
+        "gue": (f"ip -{outer} fou del port 6080", f"ip -{outer} fou add port 6080 gue"),
+        "gre": (f"ip link set lbctlgre{outer} down", f"ip link set lbctlgre{outer} up"),
+    }[forward]
+    former = balancer.config.read_text()
+    backend.sh(shut)
+    try:
+        balancer.configure(SMALL_TABLES + traffic.services(forward, address, vips, extra))
+        balancer.api.reload(force=True)
+        traffic.wait_for_health(balancer, forward, "down")
+        backend.sh(reopen)
+        traffic.wait_for_health(balancer, forward, "up")
+        for vip in vips:
+            traffic.assert_tcp(site.client, vip, backend, traffic.UPLOAD)
+            traffic.assert_udp(site.client, vip, backend, 1300)
+        assert balancer.api.status()["events"]["too_big_sent"] == 0
+    finally:
+        balancer.config.write_text(former)
+        balancer.api.reload(force=True)
 
 
 def test_the_backend_does_not_answer_arp_for_the_vip(tunnel_site):

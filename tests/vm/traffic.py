@@ -12,10 +12,10 @@ CHECK = 'check = { type = "http", path = "/healthz", timeout = "3s", rise = 1, f
 UPLOAD = bytes(range(256)) * 4096
 
 
-def services(name, backend, vip):
+def services(name, backend, vip, extra=""):
     """A checked web service of that name, and a UDP one beside it."""
-    return service(name, [backend], vip=vip, extra=CHECK) + service(
-        f"{name}-echo", [backend], vip=vip, port=UDP_PORT, extra='protocol = "udp"'
+    return service(name, [backend], vip=vip, extra=f"{CHECK}\n{extra}") + service(
+        f"{name}-echo", [backend], vip=vip, port=UDP_PORT, extra=f'protocol = "udp"\n{extra}'
     )
 
 
