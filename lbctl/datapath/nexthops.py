@@ -51,12 +51,19 @@ class NextHops:
         """Follows these backends from now on, and gives new neighbours a moment to answer."""
         self.poll()
         old, self._config = self._config, config
-        known = self._routes
-        self._routes = {a: known.get(a) or self._finder.find(a) for a in addresses}
-        silent = self._want_neighbours()
-        same = old is not None and old.node == config.node and old.vips == config.vips
-        kept = {a: hop for a, hop in self.hops.items() if a in addresses} if same else {}
-        self.hops = kept | self._derive(addresses - kept.keys())
+        # Hashing an address is slow, and these operations reuse the hashes that are stored.
+        new, gone = addresses.difference(self._routes), set(self._routes) - addresses
+        self._routes |= {address: self._finder.find(address) for address in new}
+        for address in gone:
+            del self._routes[address]
+        silent = self._want_neighbours() if new or gone else set()
+        if old is None or old.node != config.node or self._any_local(old.vips ^ config.vips):
+            self.hops = self._derive(addresses)
+        elif new or gone:
+            hops = dict(self.hops) | self._derive(new)
+            for address in gone:
+                del hops[address]
+            self.hops = hops
         deadline = time.monotonic() + _FIRST_ANSWER_SECONDS
         while silent - self._neighbours.macs.keys() and (left := deadline - time.monotonic()) > 0:
             select.select([self.events], [], [], left)
@@ -101,6 +108,10 @@ class NextHops:
         elif answered - {None}:
             affected = (a for a, route in self._routes.items() if _key(a, route) in answered)
             self.hops = {**self.hops, **self._derive(affected)}
+
+    def _any_local(self, vips: frozenset[Address]) -> bool:
+        """Only a VIP that this host has too bears on the choice of a source address."""
+        return any(address in vips for link in self.links.values() for address in link.addresses)
 
     def _want_neighbours(self) -> set[Key]:
         keys = {key: a for a, route in self._routes.items() if (key := _key(a, route))}
