@@ -48,7 +48,7 @@ class _Site:
         service = Service.model_validate({"vip": str(_VIP), "port": 80, "backends": rows})
         self._now += _STEP_SECONDS
         decided = decide(service, {}, {}, 0, self._now)
-        decided = with_history(service, decided, self._history, {}, self._now)
+        decided = with_history(service, decided, self._history, self._now)
         self._history, plan = decided.history, decided.plan
         recipes = [Recipe.of(plan.weights()), *plan.past]
         self.owners = self._lineage.owners(recipes, self.backends, 0, plan.table_size)
@@ -80,7 +80,8 @@ def simulate(
     site = _Site(balancers, backends, seed)
     site.configure([])
     live = [site.connect() for _ in range(connections)]
-    ever, hops = list(live), []
+    ever = list(live)
+    hops: list[int] = []
     batches = [site.backends[first : first + batch] for first in range(0, backends, batch)]
     for number, draining in enumerate(batches):
         leaving = range(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from lbctl.addresses import Address
@@ -20,11 +20,12 @@ from lbctl.datapath import programs
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
 from lbctl.decide.history import History
-from lbctl.decide.membership import GoodSet, Membership, Shared, decide, with_history
+from lbctl.decide.membership import GoodSet, Membership, decide, with_history
 from lbctl.decide.plan import ServicePlan
 from lbctl.decide.routes import Readiness
 from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
+from lbctl.fleet.past import Own, Past
 from lbctl.health.monitor import Monitor, Standings
 from lbctl.health.target import Target
 from lbctl.health.watch import Watch
@@ -62,8 +63,7 @@ class Balancer:
         self.has_unsaved = asyncio.Event()
         self._good: dict[str, GoodSet] = {name: m.good for name, m in remembered.items()}
         self._histories = {name: m.history for name, m in remembered.items() if m.history}
-        self.shared_history: dict[str, Shared] = {}  # by service
-        self.on_history: Callable[[str], None] = lambda name: None
+        self.past: Past | None = None  # in a fleet
         self._readiness: dict[str, Readiness] = {}
         self._reviews: dict[str, asyncio.TimerHandle] = {}
         self._dirty: set[str] = set()
@@ -115,7 +115,10 @@ class Balancer:
         before = self._histories.get(name)
         if not before and name in self.memberships:  # it is being switched on
             before = History.of(self.memberships[name].plan, now)
-        return with_history(service, decided, before, self.shared_history.get(name, {}), now)
+        past = self.past
+        return with_history(
+            service, decided, before, now, lambda basis: past.of(name, basis) if past else ()
+        )
 
     def vet(self, config: Config) -> Link:
         """Returns the interface, or raises if this host cannot run the configuration."""
@@ -211,6 +214,14 @@ class Balancer:
             self.monitor.standings(name, service), self._good[name], self._histories.get(name)
         )
 
+    def histories(self) -> Own:
+        services = self.config.services
+        return {
+            n: (h, services[n].second_chance_history)
+            for n, h in self._histories.items()
+            if n in services
+        }
+
     def _adopted(self, name: str) -> Iterable[Address]:
         members = self.datapath.writer.members
         return (
@@ -272,8 +283,8 @@ class Balancer:
         before = self._histories.pop(name, None)
         if history:
             self._histories[name] = history
-            if history is not before:
-                self.on_history(name)
+            if self.past and history is not before:
+                self.past.stale.set()
 
     def _review(self, name: str, at: float | None) -> None:
         if timer := self._reviews.pop(name, None):

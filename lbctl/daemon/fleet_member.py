@@ -19,6 +19,7 @@ from lbctl.fleet import agreement, tally
 from lbctl.fleet.contact import Contact
 from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.jury import Jury
+from lbctl.fleet.past import Past
 from lbctl.fleet.roster import ABOUT, About
 from lbctl.fleet.tally import Tally
 
@@ -46,18 +47,19 @@ class Member:
         self.services = SharedServices(self.contact, held, changes)
         self.jury = Jury(self.contact, balancer.monitor, self._withdraw)
         self.tally = Tally(self.contact, self._count)
+        self._past = Past(self.contact, balancer.histories, balancer.touch)
         self._drains = 0  # under way
         self._tables_due: float | None = None
         self._lost: bool | None = None
 
     async def run(self) -> None:
-        contact = self.contact
+        contact, self._balancer.past = self.contact, self._past
         async with asyncio.TaskGroup() as group:
             for job in (self._report(), contact.mirror.run(), contact.presence.run()):
                 group.create_task(job)
             for job in (self.services.follow(), self.services.sweep()):
                 group.create_task(job)
-            for job in (self.jury.run(), self.tally.run()):
+            for job in (self.jury.run(), self.tally.run(), self._past.run()):
                 group.create_task(job)
 
     def about(self) -> About:

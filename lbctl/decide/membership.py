@@ -1,6 +1,6 @@
 """Which backends of a service take new flows, and which keep the flows they have."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,8 +19,8 @@ Role = Literal["serving", "warming", "standby", "draining", "out"]
 
 # The backends that last took new flows by right, each with the time at which it began to.
 GoodSet = Mapping[Address, float]
-# The past tables of other balancers, by basis.
-Shared = Mapping[str, Iterable[Epoch]]
+# The past tables of other balancers, given a basis.
+Shared = Callable[[str], Iterable[Epoch]]
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,13 @@ def with_history(
     service: Service,
     decided: Membership,
     before: History | None,
-    shared: Shared,
     now: float,
+    shared: Shared = lambda basis: (),
 ) -> Membership:
     """Adds what second chance needs."""
     keep, fresh = service.second_chance_history, History.of(decided.plan, now)
     before = before or _before_the_drains(service, decided.plan, now)
-    history = before.followed_by(fresh, keep).including(shared.get(fresh.basis, ()), keep, now)
+    history = before.followed_by(fresh, keep).including(shared(fresh.basis), keep, now)
     times = [decided.review_at, *(epoch.ended + keep for epoch in history.past[-1:])]
     return replace(
         decided,

@@ -37,7 +37,7 @@ class Recipe(NamedTuple):
     @classmethod
     def from_json(cls, weights: Mapping[str, int]) -> "Recipe":
         if not 0 < len(weights) <= MAX_BACKENDS or not all(
-            0 < w < 1 << 32 for w in weights.values()
+            isinstance(w, int) and 0 < w < 1 << 32 for w in weights.values()
         ):
             raise ValueError("a table's weights are out of range")
         return cls.of({parse_address(address): weight for address, weight in weights.items()})

@@ -25,7 +25,9 @@ class Tables(BaseModel, frozen=True):
 def digest(plan: ServicePlan) -> str:
     """Of all that a table is built from. Releases that build one table must give one digest."""
     weights = sorted(f"{address.packed.hex()}={n}" for address, n in plan.weights().items())
-    return _hash([str(plan.hash_seed), str(plan.table_size), *weights])
+    modes = [plan.policy.hash] if plan.policy.hash != "flow" else []
+    subsets = [recipe.content.hex() for recipe in plan.subsets]
+    return _hash([str(plan.hash_seed), str(plan.table_size), *weights, *modes, *subsets])
 
 
 def _hash(parts: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 LIVE = "live/"
 HEAD = "live/head"
 NODES = "live/node/"
+PAST = "live/past/"
 HISTORY = "history/"
 CHUNKS = "chunk/"
 SWEEP = "sweep"

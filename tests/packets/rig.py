@@ -44,7 +44,7 @@ class Rig:
     def _plan(self, name, service, standings):
         decided = decide(service, standings, {}, self.config.node.hash_seed, now := time.time())
         if service.second_chance:
-            decided = with_history(service, decided, self._histories.get(name), {}, now)
+            decided = with_history(service, decided, self._histories.get(name), now)
             self._histories[name] = decided.history
         return decided.plan
 

@@ -25,7 +25,13 @@ def after(history, weights, now, drained=(), shared=None):
     ]
     keys = {"vip": "203.0.113.1", "port": 80, "second_chance_history": 1000, "backends": rows}
     service = Service.model_validate(keys)
-    return with_history(service, decide(service, {}, {}, 0, now), history, shared or {}, now)
+    return with_history(
+        service,
+        decide(service, {}, {}, 0, now),
+        history,
+        now,
+        lambda basis: (shared or {}).get(basis, ()),
+    )
 
 
 def play(*steps):
