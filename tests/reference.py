@@ -16,10 +16,14 @@ on standard error and exits non-zero.
 
 def sections(command, name, parent=None):
     context = click.Context(command, parent, info_name=name)
-    if isinstance(command, click.Group):
-        for child in command.list_commands(context):
-            yield from sections(command.get_command(context, child), child, context)
-        return
+    is_group = isinstance(command, click.Group)
+    if not is_group or command.invoke_without_command:
+        yield section(command, context)
+    for child in command.list_commands(context) if is_group else ():
+        yield from sections(command.get_command(context, child), child, context)
+
+
+def section(command, context):
     usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
     paragraphs = "\n".join(line.strip() for line in command.help.strip().splitlines())
     options = [
@@ -29,7 +33,7 @@ def sections(command, name, parent=None):
     ]
     rows = [f"| `{flags}` | {text} |" for flags, text in map(escaped, filter(None, options))]
     table = "\n| Option | Meaning |\n|---|---|\n" + "\n".join(rows) + "\n" if rows else ""
-    yield f"\n## {context.command_path}\n\n`{usage}`\n\n{paragraphs}\n{table}"
+    return f"\n## {context.command_path}\n\n`{usage}`\n\n{paragraphs}\n{table}"
 
 
 def escaped(cells):

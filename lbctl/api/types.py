@@ -30,11 +30,20 @@ class BackendStatus(TypedDict):
     next_hop: NextHop
 
 
+class SecondChance(TypedDict):
+    history: float  # how long a table is remembered, in seconds
+    tables: int  # past ones; with none, packets go without the extra header
+    until: float | None  # when the last of them is forgotten
+
+
 class ServiceStatus(TypedDict):
     name: str
     protocol: str
     vips: list[str]
-    ports: list[int]
+    ports: list[int | str]  # a range is a string
+    forward: Literal["ipip", "gue", "gre", "direct"]
+    hash: Literal["flow", "source", "destination-port"]
+    second_chance: SecondChance | None
     condition: Literal["healthy", "starting", "failing", "empty"]
     reason: str
     serving: int
@@ -50,6 +59,16 @@ class FlowTableStatus(TypedDict):
     family: int
     capacity: int
     entries: int
+
+
+class FilterStatus(TypedDict):
+    name: str
+    kind: Literal["object", "source"]
+    path: str
+    program: str
+    id: int  # the kernel's, for bpftool
+    maps: dict[str, str]  # where each is pinned
+    verdicts: dict[str, int]  # aborted, drop, pass, tx and redirect
 
 
 class PeerStatus(TypedDict):
@@ -111,6 +130,7 @@ class Status(TypedDict):
     drops: dict[str, int]
     events: dict[str, int]
     flow_tables: list[FlowTableStatus]
+    filters: list[FilterStatus]
     bgp: BgpStatus
     fleet: FleetSummary | None
     services: list[ServiceStatus]
@@ -122,6 +142,7 @@ class Explanation(TypedDict):
     verdict: str
     decided_by: Literal["connection table", "maglev"] | None
     new_flow_backend: str | None
+    candidates: list[str]  # with second chance: who is asked in mid-flow, in order
     hash: str | None
     slot: int | None
     next_hop: NextHop | None

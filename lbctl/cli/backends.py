@@ -25,6 +25,7 @@ weight_option = click.option("--weight", type=int, help="From 0 to 65535. Defaul
 backup_option = click.option(
     "--backup/--no-backup", default=None, help="Serve only when no other backend can."
 )
+server_id_option = click.option("--server-id", type=int, help="What its QUIC connection IDs carry.")
 
 
 @click.group()
@@ -37,6 +38,7 @@ def backend() -> None:
 @click.argument("address")
 @weight_option
 @backup_option
+@server_id_option
 @click.option("--drain", is_flag=True, default=None, help="Add it drained.")
 @json_option
 def add(service: str, address: str, as_json: bool, **keys: object) -> None:
@@ -49,11 +51,12 @@ def add(service: str, address: str, as_json: bool, **keys: object) -> None:
 @address_argument
 @weight_option
 @backup_option
+@server_id_option
 @json_option
 def set_keys(service: str, address: str, as_json: bool, **keys: object) -> None:
-    """Change a backend's weight or role."""
+    """Change a backend's weight, role or server ID."""
     if not (values := _given(keys)):
-        raise click.UsageError("give --weight, --backup or --no-backup")
+        raise click.UsageError("give --weight, --backup, --no-backup or --server-id")
     report(daemon_to_change().set_backend(service, address, **values), as_json)
 
 

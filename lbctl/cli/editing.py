@@ -83,8 +83,8 @@ def service() -> None:
 
 def _service_options(command: Command) -> Command:
     options = (
-        click.option("--vip", multiple=True, metavar="ADDRESS...", help="The service's addresses."),
-        click.option("--port", multiple=True, metavar="PORT...", help="Its ports."),
+        click.option("--vip", multiple=True, metavar="ADDRESS...", help="Addresses or prefixes."),
+        click.option("--port", multiple=True, metavar="PORT...", help="Ports, ranges, or any."),
         click.option("--protocol", metavar="tcp|udp", help="Default: tcp."),
         click.option(
             "--backend", "backends", multiple=True, metavar="ADDRESS...", help="All its backends."
@@ -101,6 +101,27 @@ def _service_options(command: Command) -> Command:
             "--announce", metavar="healthy|always|never", help="When BGP announces the VIPs."
         ),
         click.option("--table-size", metavar="PRIME", help="Slots in the Maglev table."),
+        click.option(
+            "--second-chance/--no-second-chance",
+            default=None,
+            help="Let previous owners have a flow.",
+        ),
+        click.option(
+            "--second-chance-history", metavar="DURATION", help="How long they are remembered."
+        ),
+        click.option("--forward", metavar="ipip|gue|gre|direct", help="How packets travel."),
+        click.option(
+            "--hash", metavar="flow|source|destination-port", help="What picks a backend."
+        ),
+        click.option("--stateless/--no-stateless", default=None, help="Skip the connection table."),
+        click.option("--quic", metavar="TABLE", help="Such as: server_id_length = 2"),
+        click.option("--steer", multiple=True, metavar="TABLE...", help="All its steer rules."),
+        click.option(
+            "--allow", multiple=True, metavar="CIDR...", help="The only clients to serve."
+        ),
+        click.option("--deny", multiple=True, metavar="CIDR...", help="Clients to drop."),
+        click.option("--new-flow-limit", metavar="N", help="New flows a second, on each balancer."),
+        click.option("--discover", metavar="TABLE", help='Such as: dns = "web.example.com"'),
         json_option,
     )
     for option in reversed(options):
@@ -163,21 +184,19 @@ def _values(options: dict[str, Any]) -> dict[str, Any]:
         if (given := options[key]) in (None, ()):
             continue
         if isinstance(given, tuple):
-            items = [_scalar(item) for item in given]
+            items = [_value(key, item) for item in given]
             values[key] = items if key == "backends" or len(items) > 1 else items[0]
         else:
-            values[key] = _check(given) if key == "check" else _scalar(given)
+            values[key] = given if isinstance(given, bool) else _value(key, given)
     return values
 
 
-def _scalar(word: str) -> str | int:
-    return int(word) if word.isdecimal() and len(word) < 19 else word
-
-
-def _check(word: str) -> object:
+def _value(key: str, word: str) -> object:
     from lbctl.config import text
 
-    if "=" not in word:
+    if key not in ("check", "quic", "steer", "discover"):
+        return int(word) if word.isdecimal() and len(word) < 19 else word
+    if key == "check" and "=" not in word:
         return None if word == "none" else {"type": word}
     table = word if word.lstrip().startswith("{") else f"{{ {word} }}"
-    return text.parse_toml(f"check = {table}", "--check")["check"]
+    return text.parse_toml(f"{key} = {table}", f"--{key}")[key]

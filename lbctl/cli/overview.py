@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 
 from lbctl.cli.screen import Line, Part, Table, age, count, show, show_json
@@ -71,6 +72,9 @@ def summary(status: Status) -> Iterator[Part]:
             f"Fleet    revision {fleet['revision']}, balancers: {fleet['balancers']}, {state}",
             "" if fleet["agree"] else "yellow",
         )
+    for each in status.get("filters", ()):
+        verdicts = ", ".join(f"{verdict} {n:,}" for verdict, n in each["verdicts"].items() if n)
+        yield Line(f"Filter   {each['name']}: {verdicts or 'no packets yet'}")
     if error := status["last_reload"]["error"]:
         yield Line(f"Warning  the last reload was refused: {error.splitlines()[0]}", "yellow")
     yield from (Line(f"Warning  {warning}", "yellow") for warning in status["warnings"])
@@ -88,11 +92,19 @@ def service_table(services: list[ServiceStatus]) -> Table:
                 f"{each['serving']}/{each['configured']}",
                 count(each["packets"]),
                 count(each["drops"]),
-                "" if each["condition"] == "healthy" else each["reason"],
+                _note(each),
             )
             for each in services
         ),
     )
+
+
+def _note(service: ServiceStatus) -> str:
+    notes = [] if service["condition"] == "healthy" else [service["reason"]]
+    if (past := service.get("second_chance")) and past["until"]:
+        left = age(time.time(), past["until"])
+        notes.append(f"second chance: {past['tables']} past tables, for {left} more")
+    return "; ".join(notes)
 
 
 def backend_table(backends: list[BackendStatus], now: float) -> Table:

@@ -62,6 +62,11 @@ class Editor:
             _append(_backends(table), _with({"address": str(address)}, values))
 
     def set_backend(self, name: str, address: Address, values: Values) -> None:
+        """A discovered backend gets an entry, which overrides what its source says."""
+        service = require_service(self._config, name)
+        if service.discover and address not in service.addresses:
+            self.add_backend(name, address, values)
+            return
         require_backend(self._config, name, address)
         with self.draft.service(name, ["backends"]) as table:
             backends = _backends(table)

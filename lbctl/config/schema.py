@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lbctl.addresses import Address
+from lbctl.addresses import Address, Prefix
 from lbctl.config import text
 from lbctl.config.bgp import Bgp
 from lbctl.config.conflicts import conflicts
@@ -44,6 +44,16 @@ class Config:
     @cached_property
     def vips(self) -> frozenset[Address]:
         return frozenset(vip for service in self.services.values() for vip in service.sample_vips)
+
+    @cached_property
+    def vip_prefixes(self) -> frozenset[Prefix]:
+        vips = (vip for service in self.services.values() for vip in service.vip)
+        return frozenset(vip for vip in vips if isinstance(vip, Prefix))
+
+    def vips_among(self, addresses: frozenset[Address]) -> frozenset[Address]:
+        return (addresses & self.vips).union(
+            address for prefix in self.vip_prefixes for address in addresses if address in prefix
+        )
 
 
 def load(path: str | Path) -> Config:

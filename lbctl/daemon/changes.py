@@ -105,6 +105,8 @@ class Changes:
         """Raises unless the change may be made. This and `enact` need the lock."""
         self._permit(config, terms, source, edited)
         self._balancer.vet(config)
+        # Compiling takes seconds, which must pass before the balancer's lock is taken.
+        await self.worker.run(self._balancer.datapath.filters.prepare, config.node.filters)
         return await self.describe(config, terms.dry_run)
 
     async def enact(self, config: Config, changes: list[ServiceChange]) -> None:
@@ -196,7 +198,9 @@ class Changes:
                     f"{self.path}: node.{key} cannot change while the daemon runs; "
                     "put it back, or stop the daemon and start it again"
                 )
-        sizes = {name: len(service.backends) for name, service in old.services.items()}
+        sizes = {
+            name: len(service.backends) for name, service in self._balancer.config.services.items()
+        }
         refuse_losses(source, sizes, config, terms.force)
         if edited and not terms.by_root:
             for name, service in config.services.items():

@@ -32,6 +32,7 @@ def explain(balancer: Balancer, flow: Flow) -> Explanation:
         verdict="passed",
         decided_by=None,
         new_flow_backend=None,
+        candidates=[],
         hash=None,
         slot=None,
         next_hop=None,
@@ -167,6 +168,7 @@ class _Trace:
         able = [n for n, record in pool.items() if record.keeps_flows_of == self._number]
         able.sort(key=lambda n: pool[n].role == layout.Role.FAILING or not pool[n].exit)
         addresses = [str(self._members.address(n)) for n in able[:MAX_CANDIDATES]]
+        self._result["candidates"] = addresses
         if len(addresses) > 1:
             self._say(f"Second chance: in mid-flow, {', then '.join(addresses)} are asked.")
         else:

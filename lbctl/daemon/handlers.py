@@ -106,6 +106,8 @@ class Handlers:
         )
 
     async def set_backend(self, call: Call) -> types.Outcome:
+        if (running := self._balancer.config.services.get(call.service)) and running.discover:
+            edits.require_backend(self._balancer.config, call.service, call.address)
         return await self._edit(
             call, lambda e: e.set_backend(call.service, call.address, call.values)
         )

@@ -55,6 +55,12 @@ def _node(status: Status) -> Iterator[str]:
     yield _family("packets_total", "Packets not dropped.", _by("verdict", status["verdicts"]))
     yield _family("drops_total", "Packets dropped.", _by("reason", status["drops"]))
     yield _family("events_total", "Events in the data path.", _by("event", status["events"]))
+    filtered = (
+        (labels(filter=each["name"], verdict=verdict), count)
+        for each in status["filters"]
+        for verdict, count in each["verdicts"].items()
+    )
+    yield _family("filter_packets_total", "Packets that an operator's filter saw.", filtered)
 
 
 def _flows(status: Status) -> Iterator[str]:
@@ -82,6 +88,8 @@ def _services(services: list[ServiceStatus]) -> Iterator[str]:
         ("service_backends_serving", "Backends that take new flows.", "serving"),
     ):
         yield _family(name, meaning, _column(named, key))
+    past = [(where, its["tables"]) for where, each in named if (its := each["second_chance"])]
+    yield _family("service_past_tables", "Tables remembered for second chance.", past)
     conditions = [
         (labels(service=service["name"], condition=condition), service["condition"] == condition)
         for service in services

@@ -49,6 +49,7 @@ class Reports:
             drops=snapshot.drops,
             events=snapshot.events,
             flow_tables=snapshot.flow_tables,
+            filters=balancer.datapath.filters.status(),
             bgp=self.bgp(),
             fleet=self._fleet_summary(),
             services=[],

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from lbctl.api import types
+from lbctl.config.service import Service
 from lbctl.daemon.balancer import Balancer
 from lbctl.datapath.balancer import Census
 from lbctl.datapath.hop import Hop
+from lbctl.decide.membership import Membership
 
 
 def next_hop(hop: Hop) -> types.NextHop:
@@ -17,6 +19,16 @@ def next_hop(hop: Hop) -> types.NextHop:
         mtu=hop.mtu or None,
         problem=hop.trouble,
     )
+
+
+def _second_chance(service: Service, membership: Membership) -> types.SecondChance | None:
+    if not membership.history:
+        return None
+    keep, past = service.second_chance_history, membership.plan.past
+    until = next(
+        (each.ended + keep for each in membership.history.past if each.recipe in past), None
+    )
+    return types.SecondChance(history=keep, tables=len(past), until=until)
 
 
 class Snapshot:
@@ -43,7 +55,7 @@ class Snapshot:
             )
             for version, table in balancer.datapath.programs.flows.items()
         ]
-        self._hop_reports: dict[int, types.NextHop] = {}
+        self._hop_reports: dict[int, tuple[Hop, types.NextHop]] = {}
 
     @property
     def drops(self) -> dict[str, int]:
@@ -61,7 +73,10 @@ class Snapshot:
             name=name,
             protocol=service.protocol,
             vips=list(map(str, service.vip)),
-            ports=[port if isinstance(port, int) else str(port) for port in service.port],  # type: ignore[misc]
+            ports=[port if isinstance(port, int) else str(port) for port in service.port],
+            forward=service.forward,
+            hash=service.hash,
+            second_chance=_second_chance(service, membership),
             condition=membership.condition,
             reason=membership.reason,
             serving=sum(role in ("serving", "warming") for role in membership.roles),
@@ -75,9 +90,10 @@ class Snapshot:
 
     def _backends(self, name: str, brief: bool) -> Iterator[types.BackendStatus]:
         members, watches = self._member_ids[self._service_ids[name]], self._watches.get(name)
-        roles = self._memberships[name].roles
-        for backend, role in zip(self.config.services[name].backends, roles, strict=True):
-            watch, hop = watches and watches[backend.address], self._hops[backend.address]
+        service, roles = self.config.services[name], self._memberships[name].roles
+        for backend, role in zip(service.backends, roles, strict=True):
+            watch = watches and watches[backend.address]
+            hop = self._hops[backend.address].by(service.forward)
             health = watch.standing.health if watch else "up"
             obstacle = watch.obstacle if watch else None
             if brief and role == "serving" and health == "up" and not (hop.trouble or obstacle):
@@ -97,6 +113,11 @@ class Snapshot:
                 packets=self._traffic[2 * member],
                 bytes=self._traffic[2 * member + 1],
                 flows=self.census.open_flows[member],
-                next_hop=self._hop_reports.get(id(hop))
-                or self._hop_reports.setdefault(id(hop), next_hop(hop)),
+                next_hop=self._report_of(hop),
             )
+
+    def _report_of(self, hop: Hop) -> types.NextHop:
+        """Most backends share a hop. It is kept beside its report, so that its ID stays its own."""
+        if id(hop) not in self._hop_reports:
+            self._hop_reports[id(hop)] = hop, next_hop(hop)
+        return self._hop_reports[id(hop)][1]

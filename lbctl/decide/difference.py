@@ -27,12 +27,13 @@ def moved_share(old: ServicePlan | None, new: ServicePlan | None) -> float:
     if not old or not new:
         return 1.0
     recipes = [(plan.weights(), plan.hash_seed, plan.table_size) for plan in (old, new)]
-    if recipes[0] == recipes[1]:
+    same_hash = old.policy.hash == new.policy.hash
+    if recipes[0] == recipes[1] and same_hash:
         return 0.0
     before, after = (maglev.build(*recipe) for recipe in recipes)
     if not before or not after:
         return 1.0
-    if recipes[0][1:] != recipes[1][1:]:  # the two choices are independent
+    if recipes[0][1:] != recipes[1][1:] or not same_hash:  # the two choices are independent
         one, other = _shares(old), _shares(new)
         return 1 - sum(share * other.get(address, 0) for address, share in one.items())
     position = {address: index for index, address in enumerate(after.backends)}
@@ -68,7 +69,7 @@ def _backend_details(old: Service, new: Service) -> Iterator[str]:
 
 def _spell(value: object) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(str, value))
+        return ", ".join(map(_spell, value)) or "none"
     if fields := getattr(value, "model_fields_set", None):
         return " ".join(f"{key}={getattr(value, key)}" for key in sorted(fields))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -43,7 +43,7 @@ def merge(config: Config, found: Mapping[str, Found], before: Mapping[str, Merge
     """A service whose inputs are as they were `before` keeps its identity."""
     if not found:
         return Merger(config, config, {})
-    vips = {name: each.addresses & config.vips for name, each in found.items()}
+    vips = {name: config.vips_among(each.addresses) for name, each in found.items()}
     offered = {
         name: len(each.addresses - config.services[name].addresses - vips[name])
         for name, each in found.items()

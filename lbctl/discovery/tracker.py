@@ -159,7 +159,9 @@ class Tracker:
 
 
 def _only_vips(feed: Feed, config: Config) -> bool:
-    return feed.found is not None and feed.found.addresses <= config.vips
+    return feed.found is not None and feed.found.addresses <= config.vips_among(
+        feed.found.addresses
+    )
 
 
 def _log_change(name: str, old: Found, new: Found) -> None:

@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal
 
+from lbctl.api.types import FilterStatus as FilterStatus
 from lbctl.config.filters import Filter
 from lbctl.errors import LbctlError
 from lbctl.filters import files, objects, sources
@@ -17,16 +18,6 @@ from lbctl.kernel.chain import Stage
 VERSION = 1
 
 log = logging.getLogger("lbctl")
-
-
-class FilterStatus(TypedDict):
-    name: str
-    kind: Literal["object", "source"]
-    path: str
-    program: str
-    id: int  # the kernel's, for bpftool
-    maps: dict[str, str]  # where each is pinned
-    verdicts: dict[str, int]  # aborted, drop, pass, tx and redirect
 
 
 @dataclass(frozen=True)

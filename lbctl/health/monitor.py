@@ -155,8 +155,11 @@ def _subjects(service: Service) -> list[Subject]:
     vips = service.sample_vips if check.via == "tunnel" else service.sample_vips[:1]
     protocol = service.protocol if isinstance(check, DnsCheck) else "tcp"
     port, shows_vip = service.check_port, _shows_vip(check)
+    way = service.forward, service.second_chance
     return [
-        Subject(check, backend.address, vips if shows_vip else (backend.address,), port, protocol)
+        Subject(
+            check, backend.address, vips if shows_vip else (backend.address,), port, protocol, *way
+        )
         for backend in service.backends
     ]
 

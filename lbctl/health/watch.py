@@ -13,6 +13,7 @@ from lbctl.addresses import Address, Protocol
 from lbctl.config.check import Check
 from lbctl.decide import health
 from lbctl.decide.health import Standing
+from lbctl.decide.plan import Forward
 from lbctl.health.probes import probe
 from lbctl.health.stalls import StallMeter
 from lbctl.health.target import Inconclusive, Target, Unhealthy
@@ -32,6 +33,8 @@ class Subject(NamedTuple):
     vips: tuple[Address, ...]
     port: int
     protocol: Protocol
+    forward: Forward = "ipip"
+    second_chance: bool = False
 
 
 @dataclass(frozen=True)

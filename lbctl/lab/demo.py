@@ -9,6 +9,7 @@ from lbctl.lab.fleet_demo import FleetDemo
 from lbctl.lab.host import wait_for
 from lbctl.lab.load import Load
 from lbctl.lab.narration import Results, report_cost, wait_for_routes
+from lbctl.lab.roles import Balancer
 from lbctl.lab.routers import Bird, next_hops
 from lbctl.lab.site import VIP4, VIP6, Site, require_programs
 
@@ -24,6 +25,7 @@ check = {{ type = "http", path = "/healthz", interval = "250ms", timeout = "1s" 
 
 [bgp]
 local_as = 65001
+converge = "500ms"
 
 [[bgp.peer]]
 address = "192.0.2.1"
@@ -93,6 +95,7 @@ class _Demo:
             "add_backend": self.add_backend(),
             "kill_backend": self.kill_backend(),
             "drain_balancer": self.drain_balancer(),
+            "second_chance": self.change_both(),
         }
 
     def show_spread(self) -> Results:
@@ -138,6 +141,29 @@ class _Demo:
             self._say("   $ lbctl node drain")
             balancer.lbctl("node", "drain")
             wait_for_routes(self._site, 1)
+        return report_cost(load, self._say)
+
+    def change_both(self) -> Results:
+        self._say("\n5. Drain a backend, and then move every flow to a balancer that never saw it")
+        one, two = self._site.balancers
+        self._say("   As Maglev alone does it:")
+        without = self._drain_and_move(two, one)
+        self._say("   $ lbctl service set web --second-chance")
+        for balancer in self._site.balancers:
+            balancer.lbctl("service", "set", "web", "--second-chance")
+        return {"without": without, "with": self._drain_and_move(one, two)}
+
+    def _drain_and_move(self, source: Balancer, target: Balancer) -> Results:
+        site, address = self._site, self._site.backends[1].ipv4
+        with Load(site.client) as load:
+            for balancer in site.balancers:
+                balancer.api.set_backend("web", address, drain=True)
+            target.api.resume_node()
+            wait_for_routes(site, 2)
+            source.api.drain_node()
+            wait_for_routes(site, 1)
+        for balancer in site.balancers:
+            balancer.api.set_backend("web", address, drain=False)
         return report_cost(load, self._say)
 
     def mend(self) -> None:

@@ -35,6 +35,11 @@ def test_an_sdist_installs_and_runs_the_demo_with_no_compiler(tmp_path):
     for act in ("add_backend", "drain_balancer"):
         assert (results[act]["failed"], results[act]["broken"]) == (0, {})
     assert set(results["kill_backend"]["broken"]) == {"be1"}
+    assert (
+        results["second_chance"]["with"]["broken"]
+        == {}
+        != results["second_chance"]["without"]["broken"]
+    )
     assert list(scratch.iterdir()) == []
 
 

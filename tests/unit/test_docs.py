@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lbctl.config import bgp, check, node, schema, service
+from lbctl.config import bgp, check, discovery, features, fleet, node, schema, service
 from lbctl.daemon import openapi
 from lbctl.datapath.layout import Event, Verdict
 from tests import reference
@@ -34,6 +34,9 @@ def test_the_api_description_is_current():
             "configuration.md",
             [node.Node, node.Flows, node.Metrics, service.Service, service.Backend],
         ),
+        ("fleet.md", [fleet.Fleet]),
+        ("discovery.md", discovery.SOURCES.values()),
+        ("forwarding.md", [features.Quic, features.Steer]),
         ("health.md", check.KINDS.values()),
         ("bgp.md", [bgp.Bgp, bgp.Peer]),
     ],
