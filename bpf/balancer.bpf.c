@@ -28,9 +28,10 @@ INLINE int finish(struct counters *count, enum verdict verdict, int action)
 INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 {
 	struct plain_packet packet = {.flow.ipv6 = ipv6};
+	const enum form plain = ipv6 ? PLAIN_IPV6 : PLAIN_IPV4;
 
 	if (unlikely(!parse_plain(frame, end, ipv6, &packet)))
-		return balance_any(ctx, false);
+		return balance_odd(ctx, false);
 	struct counters *count = own_counters();
 	if (unlikely(!count))
 		return XDP_PASS;
@@ -39,21 +40,26 @@ INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	u32 service = find_exact(index, &packet.flow);
 	if (!service && !ranges_of(index)->ports)
 		return finish(count, VERDICT_PASSED, XDP_PASS);
-	if (unlikely(!service || features_of(service) & EVERY_PACKET_FEATURES ||
-	             packet.tcp_flags & TCP_SYN))
-		return balance_further(ctx, ipv6, service, 0, false);
+	u32 features = features_of(service), id;
+	if (unlikely(!service || features & EVERY_PACKET_FEATURES))
+		return balance_any(ctx, plain, service, 0);
 
-	u32 id = follow_flow(service, &packet.flow, packet.tcp_flags, count);
+	if (likely(!(packet.tcp_flags & TCP_SYN))) {
+		id = follow_quickly(service, &packet.flow, packet.tcp_flags, count);
+		if (likely(id))
+			count->events[EVENT_FLOW_HIT]++;
+	} else {
+		id = features ? 0 : place_in_flood(service, &packet.flow, count);
+	}
 	if (unlikely(!id))
-		return balance_further(ctx, ipv6, service, 0, true);
-	count->events[EVENT_FLOW_HIT]++;
+		return balance_any(ctx, plain, service, 0);
 
 	const struct member *member = member_at(id);
 	struct inner inner = {flow_entropy(&packet.flow), packet.length, packet.traffic_class,
 	                      ipv6};
 	u8 exit = member->exit;
 	if (unlikely(packet.length > member->room || (exit != EXIT_IPV4 && exit != EXIT_IPV6)))
-		return balance_further(ctx, ipv6, service, id, false);
+		return balance_any(ctx, plain, service, id);
 
 	if (unlikely(exit == EXIT_IPV6 ? !encapsulate(ctx, member, true, &inner)
 	                               : !encapsulate(ctx, member, false, &inner))) {
@@ -68,7 +74,7 @@ SEC("xdp.frags")
 int lbctl_balancer(struct xdp_md *ctx)
 {
 	if (unlikely(state.settings.capturing) && capture_samples())
-		return balance_any(ctx, true);
+		return balance_odd(ctx, true);
 
 	struct ethernet *ethernet = frame_start(ctx);
 	void *end = frame_end(ctx);
@@ -79,7 +85,7 @@ int lbctl_balancer(struct xdp_md *ctx)
 		if (ethernet->type == ETHERTYPE_IPV6)
 			return balance_plain(ctx, ethernet, end, true);
 	}
-	return balance_any(ctx, false);
+	return balance_odd(ctx, false);
 }
 
 // The daemon runs this to read the connection table's clock.

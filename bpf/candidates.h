@@ -7,41 +7,41 @@
 #include "maglev.h"
 
 #define MAX_DEPTH MAX_CANDIDATES
+#define POSTPONED (1u << 31)
 
 // Adds a member to the list, if it may have the flow and the packet still fits with it.
-OUTLINE int consider(struct scratch *own, u32 id)
+INLINE void consider(struct scratch *own, u32 id)
 {
 	const struct member *member = member_at(id);
 
-	if (!own || member->keeps_flows_of != own->decision.service)
-		return 0;
+	if (member->keeps_flows_of != own->decision.service)
+		return;
 	struct candidates *list = &own->candidates;
 	u32 count = list->count, listed = count + list->returns;
 	bool wide = list->wide | member->ipv6;
 	u32 mtu = smaller(list->mtu, member->room + overhead_of(member));
 
 	if (listed >= MAX_CANDIDATES)
-		return 0;
+		return;
 	if (count && own->packet.length + chance_overhead(listed, wide) > mtu) {
 		list->trimmed = true;
-		return 0;
+		return;
 	}
 	list->members[bounded(count, MAX_CANDIDATES)] = id;
 	list->count = count + 1;
 	list->wide = wide;
 	list->mtu = mtu;
 	list->has_chosen |= id == own->decision.member;
-	return 0;
 }
 
 // Fills the pool with the owners of the flow's slot, but for `one` and `other`.
-OUTLINE int gather_owners(struct scratch *own, u32 one, u32 other)
+INLINE void gather_owners(struct scratch *own, u32 one, u32 other)
 {
-	u32 place = own ? READ_ONCE(policy_of(own->decision.service)->history) : 0;
+	u32 place = READ_ONCE(policy_of(own->decision.service)->history);
 	const struct chunk *chunk = chunk_of(place);
 
-	if (!own || !chunk)
-		return 0;
+	if (!chunk)
+		return;
 	const struct history *history = in_chunk(chunk, place * TABLE_ALIGNMENT);
 	u32 slot = slot_of(maglev_hash(&own->decision, history->header.seed), history->slots);
 	u32 ids = place * TABLE_ALIGNMENT + sizeof(*history), depth = history->depth;
@@ -55,19 +55,28 @@ OUTLINE int gather_owners(struct scratch *own, u32 one, u32 other)
 		if (id && id != one && id != other)
 			own->candidates.pool[bounded(own->candidates.pooled++, POOL_SLOTS)] = id;
 	}
-	return 0;
 }
 
-// A member that may be dead would end the chain, so those come last.
-OUTLINE int consider_pool(struct scratch *own, u32 doubtful)
+// A member that may be dead would end the chain, so it goes to the back of the pool.
+OUTLINE int order_candidates(struct scratch *own)
 {
+	if (!own)
+		return 0;
+	struct candidates *list = &own->candidates;
+
+	list->mtu = ~0;
+	list->wide = list->trimmed = list->has_chosen = false;
+	list->returns = own->decision.flow.protocol == PROTOCOL_UDP;
 #pragma nounroll
-	for (u32 i = 0; own && i < 2 + MAX_DEPTH && i < own->candidates.pooled; i++) {
-		u32 id = own->candidates.pool[i];
+	for (u32 turn = 0; turn < 2 * (2 + MAX_DEPTH) && turn < list->pooled; turn++) {
+		u32 id = list->pool[bounded(turn, POOL_SLOTS)];
 		const struct member *member = member_at(id);
 
-		if ((member->role == ROLE_FAILING || member->exit == EXIT_NONE) == doubtful)
-			consider(own, id);
+		if (!(id & POSTPONED) &&
+		    (member->role == ROLE_FAILING || member->exit == EXIT_NONE))
+			list->pool[bounded(list->pooled++, POOL_SLOTS)] = id | POSTPONED;
+		else
+			consider(own, id & ~POSTPONED);
 	}
 	return 0;
 }
@@ -91,7 +100,7 @@ INLINE void list_candidates(struct scratch *own)
 	struct decision *decision = &own->decision;
 	struct candidates *list = &own->candidates;
 	u32 chosen = decision->member;
-	u32 steered = decision->features & FEATURE_STEERING ? maglev_member(decision) : 0;
+	u32 steered = decision->features & FEATURE_STEERING ? maglev_member_apart(decision) : 0;
 
 	list->pool[0] = chosen;
 	list->pool[1] = steered;
@@ -104,11 +113,7 @@ INLINE void list_candidates(struct scratch *own)
 		decision->verdict = VERDICT_FORWARDED;
 	}
 
-	list->mtu = ~0;
-	list->wide = list->trimmed = list->has_chosen = false;
-	list->returns = decision->flow.protocol == PROTOCOL_UDP;
-	consider_pool(own, false);
-	consider_pool(own, true);
+	order_candidates(own);
 	if (list->trimmed)
 		count_event(EVENT_SECOND_CHANCE_TRIMMED);
 	if (list->count <= 1 || !list->has_chosen) {

@@ -27,8 +27,9 @@ INLINE void remember_flow(const struct decision *decision, struct counters *coun
 		count->events[EVENT_FLOW_EVICTED]++;
 	} else if (victim < VICTIM_FREE) {
 		count->events[EVENT_UNCONFIRMED_FLOW_EVICTED]++;
-		count->flood_score += syn;
+		count->flood_score += syn * FLOOD_EVICTION;
 	}
+	count->flood_score += syn;
 }
 
 // `named` is the member that the packet asks for, if any.
@@ -56,22 +57,32 @@ INLINE enum verdict place_flow(struct decision *decision, u32 named, struct coun
 	return VERDICT_FORWARDED;
 }
 
-// Sets `decision->member`, for a decision that has its service.
-OUTLINE int choose_member(struct xdp_md *ctx, const struct ip_packet *packet,
-                          struct decision *decision)
+// What place_flow() does with a SYN in a flood, for a service with no features. Else it returns
+// zero.
+INLINE u32 place_in_flood(u32 service, const struct flow *flow, struct counters *count)
 {
-	struct counters *count = own_counters();
+	struct decision decision = {.flow = *flow, .service = service};
+	u32 member = may_skip_table(service, clock_now(), count) ? maglev_member(&decision) : 0;
 
-	if (!packet || !decision || !count)
-		return VERDICT_PASSED;
+	if (member) {
+		count->events[EVENT_FLOW_MISS]++;
+		count->events[EVENT_SYN_NOT_REMEMBERED]++;
+		count->services[bounded(service, SERVICE_IDS)].flows++;
+	}
+	return member;
+}
+
+// Sets `decision->member`, for a decision that has its service.
+INLINE enum verdict choose_member(struct xdp_md *ctx, const struct ip_packet *packet,
+                                  struct decision *decision, struct counters *count)
+{
 	u32 features = decision->features;
 	// A SYN starts a new flow, even on a 5-tuple that is known.
-	bool unknown =
-	        decision->missed || decision->tcp_flags & TCP_SYN || features & FEATURE_NO_LOOKUP;
+	bool unknown = decision->tcp_flags & TCP_SYN || features & FEATURE_NO_LOOKUP;
 
 	if (decision->icmp_error) { // its sender is a router, which no list is about
 		decision->member =
-		        (unknown ? 0 : recall_member(decision)) ?: maglev_member(decision);
+		        (unknown ? 0 : recall_member(decision)) ?: maglev_member_apart(decision);
 		return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
 	}
 	enum access access = features & FEATURE_ACCESS ? access_of(decision) : ACCESS_ALLOWED;

@@ -3,6 +3,10 @@
 
 #include "choose.h"
 #include "frontends.h"
+#include "plain.h"
+
+// Not a verdict yet: the packet is of a flow, or about one, and classify_flow() is to decide.
+#define VERDICT_OPEN VERDICT_SLOTS
 
 struct datagram {
 	struct address client;
@@ -39,13 +43,15 @@ INLINE struct datagram datagram_of(const struct ip_packet *packet)
 	                         packet->ipv6};
 }
 
-INLINE void remember_datagram(const struct ip_packet *packet, const struct decision *decision)
+OUTLINE int remember_datagram(const struct ip_packet *packet, const struct decision *decision)
 {
+	if (!packet || !decision)
+		return 0;
 	struct datagram key = datagram_of(packet);
 	struct datagram_fate fate = {clock_fine(), decision->verdict, decision->service,
 	                             decision->member, decision->entropy};
 
-	bpf_map_update_elem(&datagrams, &key, &fate, BPF_ANY);
+	return bpf_map_update_elem(&datagrams, &key, &fate, BPF_ANY);
 }
 
 INLINE enum verdict classify_later_fragment(const struct ip_packet *packet,
@@ -61,18 +67,6 @@ INLINE enum verdict classify_later_fragment(const struct ip_packet *packet,
 	decision->member = fate->member;
 	decision->entropy = fate->entropy;
 	return fate->verdict;
-}
-
-// Finds the service and member of `decision->flow`, unless the common path has.
-INLINE enum verdict classify_flow(struct xdp_md *ctx, const struct ip_packet *packet,
-                                  struct decision *decision)
-{
-	decision->service = decision->service ?: find_service(&decision->flow);
-	if (!decision->service)
-		return VERDICT_PASSED;
-	decision->features = features_of(decision->service);
-	decision->entropy = flow_entropy(&decision->flow);
-	return decision->member ? VERDICT_FORWARDED : choose_member(ctx, packet, decision);
 }
 
 INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packet *packet,
@@ -92,7 +86,7 @@ INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packe
 			return VERDICT_DROP_MALFORMED;
 		decision->flow.ports = udp.ports;
 	}
-	return classify_flow(ctx, packet, decision);
+	return VERDICT_OPEN;
 }
 
 // Returns the packet that an error quotes, or null if that is malformed.
@@ -132,7 +126,7 @@ INLINE enum verdict classify_icmp_error(struct xdp_md *ctx, const struct ip_pack
 	decision->flow.ports = ports >> 16 | ports << 16;
 	decision->flow.protocol = quote->protocol;
 	decision->icmp_error = true;
-	return classify_flow(ctx, packet, decision);
+	return VERDICT_OPEN;
 }
 
 INLINE enum verdict classify_icmp(struct xdp_md *ctx, const struct ip_packet *packet,
@@ -177,21 +171,18 @@ INLINE enum verdict classify_for_vip(struct xdp_md *ctx, const struct ip_packet 
 	if (packet->fragment == LATER_FRAGMENT)
 		return classify_later_fragment(packet, decision);
 
+	decision->has_more_fragments = packet->fragment == FIRST_FRAGMENT;
 	if (packet->protocol == PROTOCOL_TCP || packet->protocol == PROTOCOL_UDP)
-		decision->verdict = classify_transport(ctx, packet, decision);
-	else if (is_icmp(packet))
-		decision->verdict = classify_icmp(ctx, packet, decision);
-	else
-		decision->verdict = VERDICT_PASSED;
-	if (packet->fragment == FIRST_FRAGMENT)
-		remember_datagram(packet, decision);
-	return decision->verdict;
+		return classify_transport(ctx, packet, decision);
+	return is_icmp(packet) ? classify_icmp(ctx, packet, decision) : VERDICT_PASSED;
 }
 
 // Whatever is not addressed to a VIP is passed, however broken it is.
-INLINE enum verdict classify(struct xdp_md *ctx, struct ip_packet *packet,
-                             struct decision *decision)
+INLINE enum verdict classify_any(struct xdp_md *ctx, struct ip_packet *packet,
+                                 struct decision *decision)
 {
+	*packet = (struct ip_packet){};
+	*decision = (struct decision){};
 	if (!parse_link(ctx, packet))
 		return VERDICT_PASSED;
 	int parsed = parse_ip(ctx, packet);
@@ -209,6 +200,44 @@ INLINE enum verdict classify(struct xdp_md *ctx, struct ip_packet *packet,
 	if (parsed != PARSE_OK || packet->start + packet->length > bpf_xdp_get_buff_len(ctx))
 		return VERDICT_DROP_MALFORMED;
 	return classify_for_vip(ctx, packet, decision);
+}
+
+INLINE enum verdict classify_plain(struct xdp_md *ctx, struct ip_packet *packet,
+                                   struct decision *decision, bool ipv6)
+{
+	struct plain_packet plain = {.flow.ipv6 = ipv6};
+	void *frame = frame_start(ctx);
+	const struct ipv4 *ip4 = frame + ETHERNET_BYTES;
+	const struct ipv6 *ip6 = frame + ETHERNET_BYTES;
+
+	if (!parse_plain(frame, frame_end(ctx), ipv6, &plain))
+		return VERDICT_PASSED;
+	*packet = (struct ip_packet){
+	        .source = plain.flow.client,
+	        .destination = plain.flow.vip,
+	        .start = ETHERNET_BYTES,
+	        .payload = ETHERNET_BYTES + ip_header_bytes(ipv6),
+	        .length = plain.length,
+	        .protocol = plain.flow.protocol,
+	        .traffic_class = plain.traffic_class,
+	        .ttl = ipv6 ? ip6->ttl : ip4->ttl,
+	        .ipv6 = ipv6,
+	        .may_fragment = !ipv6 && !(ip4->fragment & IPV4_DONT_FRAGMENT),
+	};
+	*decision = (struct decision){.flow = plain.flow, .tcp_flags = plain.tcp_flags};
+	return VERDICT_OPEN;
+}
+
+// Finds the service and member of `decision->flow`, unless the common path has.
+INLINE enum verdict classify_flow(struct xdp_md *ctx, const struct ip_packet *packet,
+                                  struct decision *decision, struct counters *count)
+{
+	decision->service = decision->service ?: find_service(&decision->flow);
+	if (!decision->service)
+		return VERDICT_PASSED;
+	decision->features = features_of(decision->service);
+	decision->entropy = flow_entropy(&decision->flow);
+	return decision->member ? VERDICT_FORWARDED : choose_member(ctx, packet, decision, count);
 }
 
 // Whether the packet can take the way to its member.

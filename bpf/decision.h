@@ -19,9 +19,10 @@ struct decision {
 	u32 entropy;
 	u8 tcp_flags;
 	u8 steering;
+	bool sampled;
 	bool icmp_error;
-	bool named;  // by a QUIC connection ID
-	bool missed; // the connection table has been asked, and has no member to follow
+	bool has_more_fragments;
+	bool named; // by a QUIC connection ID
 };
 
 // Kept off the stack, where a whole chain of calls has 512 bytes between them.

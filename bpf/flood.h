@@ -1,13 +1,15 @@
 // Notices a SYN flood, and spares the connection table its SYNs.
 //
-// A CPU's score rises for each SYN that evicts another unconfirmed flow, and falls for each
-// handshake that completes, so it stays low while the table has room or the clients are real.
+// A CPU's score rises for each SYN that it stores, and much more if that evicts another unconfirmed
+// flow. It falls for each handshake that completes, so it stays low while the clients are real.
 // Past the limit, entries last too short a time to be worth their cache miss.
 #pragma once
 
 #include "state.h"
 
-#define FLOOD_SCORE 16384
+#define FLOOD_SCORE (1 << 19)
+#define FLOOD_EVICTION 32       // what an eviction adds, and a completed handshake takes off
+#define FLOOD_RETRIAL (1 << 14) // the benefit of the doubt, after a tick of flood
 #define TICK_NANOSECONDS 2000000000ULL
 
 // A real client's next packet hashes to the same backend, and makes the entry then. That holds
@@ -16,8 +18,10 @@
 INLINE bool may_skip_table(u32 service, u32 now, struct counters *count)
 {
 	if (count->flood_tick != now) {
+		bool lasting = count->flood_score >= FLOOD_SCORE && count->flood_tick + 1 == now;
+
 		count->flood_tick = now;
-		count->flood_score = 0;
+		count->flood_score = lasting ? FLOOD_SCORE - FLOOD_RETRIAL : 0;
 	}
 	if (count->flood_score < FLOOD_SCORE)
 		return false;

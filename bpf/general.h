@@ -6,7 +6,6 @@
 #include "classify.h"
 #include "handover.h"
 #include "icmp.h"
-#include "plain.h"
 
 INLINE bool trim_padding(struct xdp_md *ctx, const struct ip_packet *packet)
 {
@@ -33,10 +32,30 @@ INLINE bool spend_ttl(struct xdp_md *ctx, const struct ip_packet *packet)
 	return !bpf_xdp_store_bytes(ctx, at, words, sizeof(words));
 }
 
-OUTLINE int act_forward(struct xdp_md *ctx, struct scratch *own)
+// A helper would make three calls of this. The last word may overlap the one before.
+INLINE bool copy_headers(struct xdp_md *ctx, const struct headers *headers)
 {
-	if (!own)
-		return XDP_DROP;
+	u64 last = bounded(headers->length - sizeof(u64), 256);
+	void *frame = frame_start(ctx), *end = frame_end(ctx);
+
+	if (last >= MAX_HEADERS_BYTES || frame + last + sizeof(u64) > end)
+		return false;
+	*(u64 *)(frame + last) = *(u64 *)(headers->bytes + last);
+	OPAQUE(last); // or the loop's constant bound is dropped, which Linux 6.1 needs
+#pragma nounroll
+	for (u64 at = 0; at < MAX_HEADERS_BYTES && at < last; at += sizeof(u64)) {
+		u64 *to = frame + at;
+
+		OPAQUE(to);
+		if ((void *)(to + 1) > end)
+			return false;
+		*to = *(u64 *)(headers->bytes + at);
+	}
+	return true;
+}
+
+INLINE int act_forward(struct xdp_md *ctx, struct scratch *own)
+{
 	const struct ip_packet *packet = &own->packet;
 	const struct decision *decision = &own->decision;
 	const struct member *member = member_at(decision->member);
@@ -52,10 +71,8 @@ OUTLINE int act_forward(struct xdp_md *ctx, struct scratch *own)
 	                                    packet->traffic_class, packet->ipv6};
 	write_headers(&own->headers, decision->member, &own->candidates, true);
 
-	u64 bytes = own->headers.length;
-	if (!within(&bytes, ETHERNET_BYTES, MAX_HEADERS_BYTES) ||
-	    bpf_xdp_adjust_head(ctx, packet->start - bytes) ||
-	    bpf_xdp_store_bytes(ctx, 0, own->headers.bytes, bytes))
+	if (bpf_xdp_adjust_head(ctx, packet->start - own->headers.length) ||
+	    !copy_headers(ctx, &own->headers))
 		return XDP_DROP;
 	return local ? XDP_PASS : member->ifindex ? bpf_redirect(member->ifindex, 0) : XDP_TX;
 }
@@ -109,13 +126,11 @@ INLINE int act(struct xdp_md *ctx, struct scratch *own)
 	return action;
 }
 
-INLINE void count_decision(const struct ip_packet *packet, const struct decision *decision)
+INLINE void count_decision(const struct ip_packet *packet, const struct decision *decision,
+                           struct counters *count)
 {
-	struct counters *count = own_counters();
 	u32 verdict = decision->verdict;
 
-	if (!count)
-		return;
 	count->verdicts[bounded(verdict, VERDICT_SLOTS)]++;
 	if (verdict == VERDICT_FORWARDED || verdict == VERDICT_FRAGMENTED) {
 		count_traffic(count, decision->member, packet->length);
@@ -125,81 +140,64 @@ INLINE void count_decision(const struct ip_packet *packet, const struct decision
 	}
 }
 
-// All that follows classification.
-OUTLINE int conclude(struct xdp_md *ctx, struct scratch *own, u32 sampled)
+// The form in which the common path leaves a frame.
+enum form {
+	PLAIN_IPV4,
+	PLAIN_IPV6,
+	INSPECTED,
+};
+
+// Not called from balance_any(), since Linux 6.1 has no room for both on the stack.
+OUTLINE int inspect(struct xdp_md *ctx, u32 sampled)
 {
-	if (!own)
+	struct scratch *own = own_scratch();
+
+	if (own) {
+		own->decision.verdict = classify_any(ctx, &own->packet, &own->decision);
+		own->decision.sampled = sampled;
+	}
+	return 0;
+}
+
+// `service` and `member` are zero unless they have been found. Where returns are guarded against
+// speculation, a call costs a fifth of a packet, so new flows and tunnels make none from here.
+OUTLINE int balance_any(struct xdp_md *ctx, u32 form, u32 service, u32 member)
+{
+	struct scratch *own = own_scratch();
+	struct counters *count = own_counters();
+
+	if (!own || !count)
 		return XDP_PASS;
+	struct ip_packet *packet = &own->packet;
 	struct decision *decision = &own->decision;
+
+	if (form == PLAIN_IPV4)
+		decision->verdict = classify_plain(ctx, packet, decision, false);
+	else if (form == PLAIN_IPV6)
+		decision->verdict = classify_plain(ctx, packet, decision, true);
+	if (decision->verdict == VERDICT_OPEN) {
+		decision->service = service;
+		decision->member = member;
+		decision->verdict = classify_flow(ctx, packet, decision, count);
+	}
+	if (decision->has_more_fragments)
+		remember_datagram(packet, decision);
 
 	own->candidates.count = 0;
 	if (wants_candidates(own))
 		list_candidates(own);
 	if (decision->verdict == VERDICT_FORWARDED)
-		decision->verdict = classify_exit(&own->packet, decision);
-	if (sampled)
+		decision->verdict = classify_exit(packet, decision);
+	if (decision->sampled)
 		capture(ctx, decision);
 	int action = act(ctx, own);
 
-	count_decision(&own->packet, decision);
+	count_decision(packet, decision, count);
 	return action;
 }
 
-OUTLINE int classify_any(struct xdp_md *ctx, struct scratch *own)
+INLINE int balance_odd(struct xdp_md *ctx, bool sampled)
 {
-	if (!own)
-		return VERDICT_PASSED;
-	own->packet = (struct ip_packet){};
-	own->decision = (struct decision){};
-	return classify(ctx, &own->packet, &own->decision);
-}
-
-OUTLINE int balance_any(struct xdp_md *ctx, u32 sampled)
-{
-	struct scratch *own = own_scratch();
-
-	if (!own)
-		return XDP_PASS;
-	own->decision.verdict = classify_any(ctx, own);
-	return conclude(ctx, own, sampled);
-}
-
-INLINE bool reread_plain(struct xdp_md *ctx, struct scratch *own, bool ipv6)
-{
-	struct plain_packet plain = {.flow.ipv6 = ipv6};
-	void *frame = frame_start(ctx);
-	const struct ipv4 *ip4 = frame + ETHERNET_BYTES;
-	const struct ipv6 *ip6 = frame + ETHERNET_BYTES;
-
-	if (!parse_plain(frame, frame_end(ctx), ipv6, &plain))
-		return false;
-	own->packet = (struct ip_packet){
-	        .source = plain.flow.client,
-	        .destination = plain.flow.vip,
-	        .start = ETHERNET_BYTES,
-	        .payload = ETHERNET_BYTES + ip_header_bytes(ipv6),
-	        .length = plain.length,
-	        .protocol = plain.flow.protocol,
-	        .traffic_class = plain.traffic_class,
-	        .ttl = ipv6 ? ip6->ttl : ip4->ttl,
-	        .ipv6 = ipv6,
-	        .may_fragment = !ipv6 && !(ip4->fragment & IPV4_DONT_FRAGMENT),
-	};
-	own->decision = (struct decision){.flow = plain.flow, .tcp_flags = plain.tcp_flags};
-	return true;
-}
-
-// Takes a plain frame over from the common path, with as much as that has found out: the service,
-// and then the member or that the connection table has none.
-OUTLINE int balance_further(struct xdp_md *ctx, u32 ipv6, u32 service, u32 member, u32 missed)
-{
-	struct scratch *own = own_scratch();
-
-	if (!own || !(ipv6 ? reread_plain(ctx, own, true) : reread_plain(ctx, own, false)))
-		return XDP_PASS;
-	own->decision.service = service;
-	own->decision.member = member;
-	own->decision.missed = missed;
-	own->decision.verdict = classify_flow(ctx, &own->packet, &own->decision);
-	return conclude(ctx, own, false);
+	inspect(ctx, sampled);
+	return balance_any(ctx, INSPECTED, 0, 0);
 }

@@ -24,7 +24,7 @@ INLINE u32 chance_overhead(u32 listed, bool wide)
 	       listed * (wide ? sizeof(struct address) : sizeof(u32));
 }
 
-#define POOL_SLOTS 16
+#define POOL_SLOTS 32
 
 // The members that a packet visits until one owns it. The pool is those not yet put in order.
 struct candidates {
@@ -78,10 +78,8 @@ INLINE void write_udp(struct udp *udp, const struct inner *inner, u32 length)
 }
 
 // Fills in `out` from its `inner`. `list` may be null.
-OUTLINE int write_headers(struct headers *out, u32 id, const struct candidates *list, u32 tagged)
+INLINE void write_headers(struct headers *out, u32 id, const struct candidates *list, bool tagged)
 {
-	if (!out)
-		return 0;
 	const struct member *member = member_at(id);
 	const struct inner *inner = &out->inner;
 	bool ipv6 = member->ipv6, direct = member->forward == FORWARD_DIRECT;
@@ -95,7 +93,7 @@ OUTLINE int write_headers(struct headers *out, u32 id, const struct candidates *
 	}
 	out->length = vlan ? ETHERNET_BYTES + VLAN_BYTES : ETHERNET_BYTES;
 	if (direct)
-		return 0;
+		return;
 
 	u8 *shim = ip + ip_header_bytes(ipv6), protocol = ipip_protocol(inner);
 	u32 bytes = shim_bytes(member->forward);
@@ -114,5 +112,4 @@ OUTLINE int write_headers(struct headers *out, u32 id, const struct candidates *
 	else
 		write_outer(ip, member, false, inner, protocol, bytes + inner->length);
 	out->length += ip_header_bytes(ipv6) + bytes;
-	return 0;
 }

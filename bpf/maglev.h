@@ -11,10 +11,8 @@ INLINE u32 slot_of(u32 hash, u32 slots)
 }
 
 // The high half of the hash that docs/hashing.md defines. A mode leaves fields out by zeroing them.
-OUTLINE u32 maglev_hash(const struct decision *decision, u64 seed)
+INLINE u32 maglev_hash(const struct decision *decision, u64 seed)
 {
-	if (!decision)
-		return 0;
 	struct flow flow = decision->flow;
 	bool former = decision->features & FEATURE_FORMER_HASH && !(decision->tcp_flags & TCP_SYN);
 
@@ -42,9 +40,9 @@ INLINE u32 table_for(struct decision *decision)
 }
 
 // Returns the member that the table names, or zero if the service has no backend to offer.
-OUTLINE u32 maglev_member(struct decision *decision)
+INLINE u32 maglev_member(struct decision *decision)
 {
-	u32 place = decision ? table_for(decision) : 0;
+	u32 place = table_for(decision);
 	const struct chunk *chunk = chunk_of(place);
 
 	if (!chunk)
@@ -56,4 +54,10 @@ OUTLINE u32 maglev_member(struct decision *decision)
 	u16 index = *(const u16 *)in_chunk(chunk, slots + slot * sizeof(u16));
 
 	return *(const u32 *)in_chunk(chunk, members + index * sizeof(u32));
+}
+
+// One copy, for the callers that are in no hurry.
+OUTLINE u32 maglev_member_apart(struct decision *decision)
+{
+	return decision ? maglev_member(decision) : 0;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "decision.h"
+#include "flood.h"
 
 struct {
 	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
@@ -73,32 +74,59 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 	return FLOW_ESTABLISHED;
 }
 
-// Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
+// Returns the member of a flow's entry, and keeps the entry alive; or zero if it may not be
 // followed.
+INLINE u32 follow_entry(struct flow_entry *entry, u64 detail, u32 service, const struct flow *flow,
+                        u8 tcp_flags, struct counters *count)
+{
+	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
+	u32 mark = detail >> STATE_SHIFT;
+	u32 steady = FLOW_ESTABLISHED | (flow->protocol & 1); // UDP's number is odd, and TCP's even
+	// Most packets have no news, and leave the cache line clean for CPUs to share.
+	u32 news = (mark ^ (steady | tick)) | (tcp_flags & (TCP_FIN | TCP_RST));
+
+	if (unlikely(!member_keeps(detail, service)))
+		return 0;
+	OPAQUE(news);
+	if (unlikely(news)) {
+		if (entry_expired(detail, timeouts_of(flow), now))
+			return 0;
+		if (unlikely(entry_state(detail) == FLOW_FRESH) && tcp_flags == TCP_ACK)
+			count->flood_score -= FLOOD_EVICTION + 1;
+		mark ^= state_after(entry_state(detail), flow->protocol, tcp_flags) | tick;
+		WRITE_ONCE(entry->detail, detail ^ (u64)mark << STATE_SHIFT);
+	}
+	return entry_member(detail);
+}
+
+// Finds nearly every flow that follow_flow() does, by looking in one place.
+INLINE u32 follow_quickly(u32 service, const struct flow *flow, u8 tcp_flags,
+                          struct counters *count)
+{
+	u64 hash = flow_hash(flow, &state.secret);
+	struct bucket *bucket = bucket_at(flow->ipv6, first_bucket(hash, bucket_masks[flow->ipv6]));
+
+	if (unlikely(!bucket))
+		return 0;
+	u64 way = likely_way(bucket, flow->ports);
+	u64 detail = way_match(bucket, way, flow, hash, &state.secret);
+
+	return unlikely(!detail) ? 0
+	                         : follow_entry(&bucket->entries[way], detail, service, flow,
+	                                        tcp_flags, count);
+}
+
 INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
 {
 	struct flow_place at = locate_flow(flow);
 
-	if (unlikely(!at.entry))
+	if (!at.entry)
 		return 0;
-	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
-	u32 mark = at.detail >> STATE_SHIFT;
-	u32 steady = flow->protocol == PROTOCOL_UDP ? FLOW_DATAGRAMS : FLOW_ESTABLISHED;
-	// Most packets have no news, and leave the cache line clean for CPUs to share.
-	bool news = mark != (steady | tick) || tcp_flags & (TCP_FIN | TCP_RST);
+	u32 member = follow_entry(at.entry, at.detail, service, flow, tcp_flags, count);
 
-	if (unlikely(news) && entry_expired(at.detail, timeouts_of(flow), now))
-		return 0;
-	if (unlikely(!member_keeps(at.detail, service))) {
+	if (!member && !entry_expired(at.detail, timeouts_of(flow), clock_now()))
 		count->events[EVENT_FLOW_MOVED]++;
-		return 0;
-	}
-	if (unlikely(news)) {
-		count->flood_score -= entry_state(at.detail) == FLOW_FRESH && tcp_flags == TCP_ACK;
-		mark ^= state_after(entry_state(at.detail), flow->protocol, tcp_flags) | tick;
-		WRITE_ONCE(at.entry->detail, at.detail ^ (u64)mark << STATE_SHIFT);
-	}
-	return entry_member(at.detail);
+	return member;
 }
 
 // The same for a packet that is about a flow but not part of it. It changes nothing.
