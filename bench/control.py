@@ -1,15 +1,11 @@
 """Times the daemon: how fast verdicts take effect, what checks cost, and a large configuration."""
 
 import contextlib
-import http.client
 import json
-import os
 import signal
-import socket
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from ipaddress import IPv4Address
@@ -17,11 +13,12 @@ from pathlib import Path
 
 import click
 
-from bench import traffic
-from bench.datapath import attached_program
+from bench import listeners, shared_backend, traffic
+from bench.meter import started
+from bench.programs import attached_program
+from bench.usage import cpu_seconds, memory_mib, pinned_map, scrape
 from lbctl import places
 from lbctl.datapath import layout
-from lbctl.kernel.bpf import Map
 from lbctl.lab.host import LBCTL, wait_for
 from lbctl.lab.roles import Backend, Balancer
 from lbctl.lab.routers import Bird, next_hops
@@ -30,47 +27,16 @@ from lbctl.lab.site import VIP4, Site
 Figures = dict[str, float]
 
 _CHECK = 'check = { type = "http", path = "/healthz", interval = "50ms", max_hold = 0 }\n'
-_BGP = '[bgp]\nlocal_as = 65001\n[[bgp.peer]]\naddress = "192.0.2.1"\nremote_as = 65000\n'
-_ROUTE_CHANGES, _ROUTE_DELETED = 0x40, 25
 
 
 def _service(name: str, vip: object, backends: list[str], extra: str = "") -> str:
     return f'[service.{name}]\nvip = "{vip}"\nport = 80\nbackends = {backends}\n{extra}'
 
 
-def _started(site: Site, text: str) -> Balancer:
-    balancer = site.add_balancer()
-    balancer.configure(text)
-    balancer.start_daemon()
-    return balancer
-
-
 def _seconds(action: Callable[[], object]) -> float:
     began = time.perf_counter()
     action()
     return time.perf_counter() - began
-
-
-def _memory_mib(pid: int) -> float:
-    """Private memory, so without the maps."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) / 1024
-
-
-def _cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def _scrape(balancer: Balancer) -> dict[str, float]:
-    connection = http.client.HTTPConnection("lab")
-    connection.sock = balancer.socket("127.0.0.1")
-    connection.sock.connect(("127.0.0.1", 9479))
-    connection.request("GET", "/metrics")
-    lines = connection.getresponse().read().decode().splitlines()
-    return {
-        k: float(v) for k, v in (n.split() for n in lines if n.startswith("lbctl_checks_total"))
-    }
 
 
 def _delays(
@@ -90,9 +56,8 @@ def _delays(
 
 def verdict_to_table(site: Site) -> Figures:
     backends = [site.add_backend(), site.add_backend()]
-    balancer = _started(site, _service("web", VIP4, [each.ipv4 for each in backends], _CHECK))
-    pinned = Map.pinned(balancer.path(f"{places.PIN_DIR}/balancer/eth0/state"))
-    assert pinned
+    balancer = started(site, _service("web", VIP4, [each.ipv4 for each in backends], _CHECK))
+    pinned = pinned_map(balancer, "state")
     tables = layout.State.from_buffer(pinned.memory).tables
 
     def table_changes() -> None:
@@ -110,23 +75,14 @@ def verdict_to_table(site: Site) -> Figures:
 def verdict_to_withdrawal(site: Site) -> Figures:
     backend = site.add_backend()
     Bird(site.router)
-    balancer = _started(site, _service("web", VIP4, [backend.ipv4], _CHECK) + _BGP)
-    with site.router.network():
-        routes = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-    routes.bind((0, _ROUTE_CHANGES))
-    routes.settimeout(10)
+    balancer = started(site, _service("web", VIP4, [backend.ipv4], _CHECK) + traffic.BGP)
+    routes = listeners.route_changes(site.router)
 
     def route_goes() -> None:
-        while routes.recv(4096)[4] != _ROUTE_DELETED:
+        while not listeners.is_withdrawal(routes.recv(4096)):
             pass
 
     return _delays(balancer, backend, lambda: next_hops(site.router, VIP4), route_goes)
-
-
-def _accept_all(listener: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            listener.accept()[0].close()
 
 
 def checks(site: Site) -> Figures:
@@ -134,21 +90,17 @@ def checks(site: Site) -> Figures:
     backend, addresses = site.add_backend(), [str(IPv4Address("10.8.0.1") + n) for n in range(2000)]
     backend.stop_servers()
     site.router.ip(f"route add 10.8.0.0/16 via {backend.ipv4}")
-    with backend.socket(VIP4) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((VIP4, 80))
-        listener.listen(4096)
-        threading.Thread(target=_accept_all, args=(listener,), daemon=True).start()
+    with listeners.accepting(backend, VIP4, 80):
         check = 'check = { type = "tcp", interval = "1s", fall = 1 }'
-        balancer = _started(site, _service("web", VIP4, addresses, check))
+        balancer = started(site, _service("web", VIP4, addresses, check))
         wait_for(
             lambda: balancer.api.status(brief=True)["services"][0]["condition"] == "healthy",
             "checks",
         )
-        before, cpu, began = _scrape(balancer), _cpu_seconds(balancer.daemon.pid), time.monotonic()
+        before, cpu, began = scrape(balancer), cpu_seconds(balancer.daemon.pid), time.monotonic()
         time.sleep(20)
-        cpu, elapsed = _cpu_seconds(balancer.daemon.pid) - cpu, time.monotonic() - began
-        after = _scrape(balancer)
+        cpu, elapsed = cpu_seconds(balancer.daemon.pid) - cpu, time.monotonic() - began
+        after = scrape(balancer)
     passed = 'lbctl_checks_total{result="pass"}'
     return {
         "checks a second": (after[passed] - before[passed]) / elapsed,
@@ -159,7 +111,7 @@ def checks(site: Site) -> Figures:
 
 def status(site: Site) -> Figures:
     """Beside `python -c pass`, turn and turn about."""
-    balancer = _started(site, _service("web", VIP4, ["10.0.1.11", "10.0.1.12"]))
+    balancer = started(site, _service("web", VIP4, ["10.0.1.11", "10.0.1.12"]))
     config = site.directory / "outside.toml"
     config.write_text(f'[node]\nrun_dir = "{balancer.path(places.RUN_DIR)}"')
     lbctl = [str(Path(sys.executable).with_name("lbctl")), "-c", str(config), "status"]
@@ -175,13 +127,13 @@ def status(site: Site) -> Figures:
 
 
 def flows(site: Site) -> Figures:
-    balancer = _started(site, traffic.services())
+    balancer = started(site, traffic.services())
     traffic.Driver(attached_program(balancer), True).open_flows(traffic.WORKLOADS["v4-1m"])
-    before, began, peaks = _memory_mib(balancer.daemon.pid), time.monotonic(), [(0.0, 0.0)]
+    before, began, peaks = memory_mib(balancer.daemon.pid), time.monotonic(), [(0.0, 0.0)]
     listing = balancer.start("flows.log", *LBCTL, "flows", "--json")
     while listing.poll() is None:
         with contextlib.suppress(IndexError):  # it has just ended
-            peaks.append((_memory_mib(balancer.daemon.pid), _memory_mib(listing.pid)))
+            peaks.append((memory_mib(balancer.daemon.pid), memory_mib(listing.pid)))
         time.sleep(0.1)
     elapsed = time.monotonic() - began
     with (balancer.directory / "flows.log").open("rb") as listed:
@@ -209,9 +161,9 @@ def _at_scale(site: Site, count: int) -> Figures:
     ]
     figures |= {
         "edit ms": 1000 * statistics.median(edits),
-        "scrape s": _seconds(lambda: _scrape(balancer)),
+        "scrape s": _seconds(lambda: scrape(balancer)),
     }
-    figures["daemon MiB"] = _memory_mib(balancer.daemon.pid)
+    figures["daemon MiB"] = memory_mib(balancer.daemon.pid)
     balancer.stop_daemon(signal.SIGKILL)
     return figures | {"restart s": _seconds(balancer.start_daemon)}
 
@@ -224,6 +176,8 @@ BENCHMARKS: dict[str, Callable[[Site], Figures]] = {
     "flows": flows,
     "100-services": lambda site: _at_scale(site, 100),
     "1000-services": lambda site: _at_scale(site, 1000),
+    "shared-backend-100": lambda site: shared_backend.measure(site, 100),
+    "shared-backend-1000": lambda site: shared_backend.measure(site, 1000),
 }
 
 

@@ -2,59 +2,38 @@
 
 import ctypes
 import json
-import os
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from bench import katran, traffic
-from bench.traffic import WORKLOADS, Driver, Workload
+from bench import agent, features, flow_table, katran, meter, traffic
+from bench.meter import EXISTING, Options, Row
+from bench.programs import attached_program
+from bench.traffic import WORKLOADS, Driver
 from lbctl.decide import maglev
-from lbctl.kernel import libbpf
-from lbctl.kernel.bpf import Program
-from lbctl.lab.roles import Balancer
 from lbctl.lab.site import Site
 
-_EXISTING = click.Path(exists=True, dir_okay=False, path_type=Path, resolve_path=True)
+__all__ = ["attached_program", "main"]
+
+_ROWS = features.ROWS | agent.ROWS | flow_table.ROWS
+_NAMES = [*WORKLOADS, *_ROWS, "table"]
 
 
-def attached_program(balancer: Balancer) -> Program:
-    (link,) = json.loads(balancer.sh("ip -json link show eth0"))
-    return Program(libbpf.call("bpf_prog_get_fd_by_id", link["xdp"]["prog"]["id"]))
+def time_workloads(names: Sequence[str], options: Options) -> Iterator[tuple[str, Row]]:
+    """These share a balancer, so that the flood meets tables that are in use."""
+    with Site() as site:
+        balancer, idle = meter.started(site, traffic.services()), Driver("nothing")
+        theirs = katran.load(options.katran, meter.CPUS[0]) if options.katran else None
+        subjects = {"floor": Driver("wrap_only"), **meter.subjects_of(balancer, theirs)}
+        for name in names:
+            turns = {each: (subject, WORKLOADS[name]) for each, subject in subjects.items()}
+            yield name, meter.summarise(meter.take_turns(turns, idle, options))
 
 
-def summarise(samples: dict[str, list[float]]) -> dict[str, float]:
-    """Medians. The speed-up is taken round by round, which cancels the machine's drift."""
-    row = {name: round(statistics.median(values), 2) for name, values in samples.items()}
-    if "katran" in samples:
-        pairs = zip(samples["katran"], samples["lbctl"], strict=True)
-        row["speedup"] = round(statistics.median(theirs / ours for theirs, ours in pairs), 2)
-    return row
-
-
-def time_packets(
-    subjects: dict[str, Driver], idle: Driver, load: Workload, rounds: int, packets: int
-) -> dict[str, float]:
-    served = load.port == traffic.PORT
-    if served and load.flags == traffic.ACK:
-        for name in subjects.keys() - {"floor"}:
-            subjects[name].open_flows(load)
-    samples: dict[str, list[float]] = {name: [] for name in subjects}
-    for _ in range(rounds):
-        overhead, _ = idle.send(load, packets)
-        for name, subject in subjects.items():
-            subject.send(load, packets // 4)  # takes back the caches from the last subject
-            nanoseconds, encapsulated = subject.send(load, packets)
-            if name != "floor" and encapsulated != served:
-                raise click.ClickException(f"{name} encapsulated {encapsulated:.2%} of the packets")
-            samples[name].append(nanoseconds - overhead)
-    return summarise(samples)
-
-
-def time_tables(library: Path | None) -> dict[str, float]:
+def time_tables(library: Path | None) -> Row:
     """Milliseconds for 65,537 slots and 100 backends."""
     weights = {traffic.backend(4, number): 100 for number in range(1, traffic.BACKENDS + 1)}
     builders: dict[str, Callable[[], object]] = {"lbctl": lambda: maglev.build(weights, 0, 65537)}
@@ -67,38 +46,32 @@ def time_tables(library: Path | None) -> dict[str, float]:
             began = time.thread_time()
             build()
             samples[name].append(1000 * (time.thread_time() - began))
-    return summarise(samples)
+    return meter.summarise(samples, "ms")
+
+
+def measure(names: Sequence[str], options: Options) -> Iterator[tuple[str, Row]]:
+    if workloads := [name for name in names if name in WORKLOADS]:
+        yield from time_workloads(workloads, options)
+    for name in (name for name in names if name in _ROWS):
+        with Site() as site:
+            yield name, _ROWS[name](site, options)
+    if "table" in names:
+        yield "table", time_tables(options.katran_builder)
 
 
 @click.command(help=__doc__)
-@click.option("--katran", "katran_object", type=_EXISTING, help="Katran's balancer.bpf.o.")
+@click.option("--katran", type=EXISTING, help="Katran's balancer, with its default options.")
+@click.option("--katran-gue", type=EXISTING, help="The same, built to send GUE.")
+@click.option("--katran-decap", type=EXISTING, help="Katran's decapsulator.")
 @click.option(
-    "--katran-builder", type=_EXISTING, help="A library with build_table(backends, slots)."
+    "--katran-builder", type=EXISTING, help="A library with build_table(backends, slots)."
 )
-@click.option("--workload", "names", multiple=True, type=click.Choice(list(WORKLOADS)))
-@click.option("--rounds", default=7)
-@click.option("--packets", default=1_000_000)
-def main(
-    katran_object: Path | None,
-    katran_builder: Path | None,
-    names: tuple[str, ...],
-    rounds: int,
-    packets: int,
-) -> None:
-    with Site() as site:
-        balancer = site.add_balancer()
-        balancer.configure(traffic.services())
-        balancer.start_daemon()
-        os.sched_setaffinity(0, {cpu := max(os.sched_getaffinity(0))})
-        idle = Driver("nothing")
-        subjects = {"floor": Driver("wrap_only"), "lbctl": Driver(attached_program(balancer), True)}
-        if katran_object:
-            loaded = katran.load(katran_object, cpu)
-            subjects["katran"] = Driver(loaded.program("balancer_ingress"))
-        for name in names or WORKLOADS:
-            row = time_packets(subjects, idle, WORKLOADS[name], rounds, packets)
-            click.echo(json.dumps({"workload": name, "unit": "ns", **row}))
-    click.echo(json.dumps({"workload": "table", "unit": "ms", **time_tables(katran_builder)}))
+@click.option("--workload", "names", multiple=True, type=click.Choice(_NAMES))
+@click.option("--rounds", default=7, type=click.IntRange(1))
+@click.option("--packets", default=1_000_000, type=click.IntRange(1000))
+def main(names: tuple[str, ...], **options: Any) -> None:
+    for name, row in measure(names or _NAMES, Options(**options)):
+        click.echo(json.dumps({"workload": name, **row}))
 
 
 if __name__ == "__main__":

@@ -3,16 +3,16 @@
 #include "../bpf/kernel.h"
 #include "../bpf/wire.h"
 
-#define FRAME_BYTES 80
-
 struct workload {
 	u64 frame[FRAME_BYTES / sizeof(u64)];
 	u64 sent;
-	u64 encapsulated;
+	u64 forwarded;
 	u32 first_flow;
 	u32 flows;
 	u32 shuffled;
-	u32 vips;
+	u32 vips; // zero to send the frame as it is
+	u32 stride;
+	int growth; // the sign of a forwarded frame's change in length
 };
 
 struct {
@@ -69,12 +69,14 @@ int drive(struct xdp_md *ctx)
 	u64 *frame = frame_start(ctx);
 	if (!work || (void *)frame + FRAME_BYTES > frame_end(ctx))
 		return XDP_ABORTED;
-	work->encapsulated += grown > 0;
+	// The buffer still holds the last repeat's output. A frame sent on bare has a new MAC.
+	work->forwarded += work->growth ? grown * work->growth > 0 : frame[0] != work->frame[0];
 	__builtin_memcpy(frame, work->frame, FRAME_BYTES);
 
 	u64 turn = work->sent++;
 	u32 flow = work->shuffled ? mix(turn) * work->flows >> 32 : turn;
-	address_frame((u8 *)frame, work->first_flow + flow, work->vips);
+	if (work->vips)
+		address_frame((u8 *)frame, work->first_flow + flow * work->stride, work->vips);
 	bpf_tail_call(ctx, &target, 0);
 	return XDP_ABORTED;
 }

@@ -1,0 +1,31 @@
+"""BPF programs for the benchmarks: their own, and the one that a lab machine has attached."""
+
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import hatch_build
+from lbctl.kernel import libbpf
+from lbctl.kernel.bpf import BpfObject, Program
+from lbctl.lab.host import Host
+
+
+def load(name: str, *options: str) -> BpfObject:
+    """A fresh copy of bench/NAME.bpf.c, with maps of its own."""
+    with tempfile.NamedTemporaryFile(suffix=".o") as compiled:
+        Path(compiled.name).write_bytes(_compile(name, *options))
+        return BpfObject(Path(compiled.name), {})
+
+
+@cache
+def _compile(name: str, *options: str) -> bytes:
+    with tempfile.TemporaryDirectory() as scratch:
+        compiled = Path(scratch, f"{name}.o")
+        hatch_build.compile_bpf(Path(__file__).with_name(f"{name}.bpf.c"), compiled, *options)
+        return compiled.read_bytes()
+
+
+def attached_program(host: Host) -> Program:
+    (link,) = json.loads(host.sh("ip -json link show eth0"))
+    return Program(libbpf.call("bpf_prog_get_fd_by_id", link["xdp"]["prog"]["id"]))
