@@ -9,14 +9,14 @@ DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus \
 	etcd-server etcd-client dnsmasq-base chromium nginx-light python3-bpfcc linux-headers-amd64
 
-.PHONY: demo test test-host test-kubernetes lint fuzz bench format clean demo-packages test-packages
+.PHONY: demo test test-host test-kubernetes lint bytecode fuzz bench format clean demo-packages test-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
 
 test: test-host test-vm-quick
 
-test-host: test-packages lint
+test-host: test-packages lint bytecode
 	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes --numprocesses 2 --dist loadfile
 
 # Needs kube-apiserver on PATH; conda-forge has it in kubernetes-server.
@@ -34,7 +34,7 @@ fuzz: $(VENV)/tools
 	$(BIN)/pytest tests/packets -k any_frame --hypothesis-profile fuzz --timeout 0
 
 # make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.
-bench: demo-packages $(VENV)/tools
+bench: test-packages bytecode
 	$(BIN)/python -m bench.datapath $(if $(KATRAN),--katran $(KATRAN))
 	$(BIN)/python -m bench.control
 
@@ -44,6 +44,10 @@ format: $(VENV)/tools
 	$(BIN)/clang-format -i bpf/* native/* bench/*.c examples/*.c
 	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
 	$(BIN)/python -m tests.reference > docs/commands.md
+
+# Where Python may not cache it, each command would compile the package anew.
+bytecode: $(VENV)/tools
+	$(BIN)/python -m compileall -q lbctl bench
 
 clean:
 	rm -rf $(VENV) build dist lbctl/compiled

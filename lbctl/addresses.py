@@ -12,9 +12,39 @@ Protocol = Literal["tcp", "udp"]
 
 PROTOCOL_NUMBERS: dict[Protocol, int] = {"tcp": 6, "udp": 17}
 PROTOCOL_NAMES = {number: name for name, number in PROTOCOL_NUMBERS.items()}
+_CACHED = 1 << 15
 
 
-@lru_cache(maxsize=1 << 15)
+class _Quick:
+    """An address that works out its hash and its text once. A large site asks for each a million
+    times in one change."""
+
+    def __init__(self, packed: bytes | int) -> None:
+        super().__init__(packed)  # type: ignore[call-arg]
+        self._hash, self._text = super().__hash__(), super().__str__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __str__(self) -> str:
+        return self._text
+
+
+class IPv4Address(_Quick, ipaddress.IPv4Address):
+    pass
+
+
+class IPv6Address(_Quick, ipaddress.IPv6Address):
+    pass
+
+
+@lru_cache(maxsize=_CACHED)
+def _shared(packed: bytes) -> Address:
+    """One object for each address, which dictionaries then match without comparing."""
+    return IPv4Address(packed) if len(packed) == 4 else IPv6Address(packed)
+
+
+@lru_cache(maxsize=_CACHED)
 def parse_address(text: str) -> Address:
     """An IPv4-mapped IPv6 address is the IPv4 address that it holds."""
     try:
@@ -24,8 +54,8 @@ def parse_address(text: str) -> Address:
     if isinstance(address, ipaddress.IPv6Address):
         if address.scope_id:
             raise ValueError(f"write the address without %{address.scope_id}")
-        return address.ipv4_mapped or address
-    return address
+        address = address.ipv4_mapped or address
+    return _shared(address.packed)
 
 
 def parse_host_address(text: str) -> Address:
@@ -101,7 +131,7 @@ def pad(address: Address) -> bytes:
 
 
 def unpad(padded: bytes, ipv6: bool) -> Address:
-    return ipaddress.IPv6Address(padded) if ipv6 else ipaddress.IPv4Address(padded[:4])
+    return _shared(padded if ipv6 else padded[:4])
 
 
 @dataclass(frozen=True, slots=True)

@@ -233,9 +233,10 @@ class Balancer:
         if hops is before:
             return
         changed = {address: hop for address, hop in hops.items() if before.get(address) != hop}
-        if changed:
-            await self.writer.run(self.datapath.writer.reroute, changed)
-            log_changes(before, changed)
+        # A new address is routed with the plan that brings it.
+        if known := {address: hop for address, hop in changed.items() if address in before}:
+            await self.writer.run(self.datapath.writer.reroute, known)
+        log_changes(before, changed)
         self.hops = hops
         if any(a in before and before[a].trouble != hop.trouble for a, hop in changed.items()):
             self._readiness = {name: self._ready(name) for name in self.memberships}

@@ -71,8 +71,9 @@ class Handlers:
         return await self._status(call.query.brief)
 
     async def metrics(self) -> bytes:
-        status, fleet = await self._status(brief=False), self._fleet.status()
-        return await asyncio.to_thread(metrics.render, status, self._balancer.monitor, fleet)
+        snapshot, monitor = await self.reports.snapshot(), self._balancer.monitor
+        status, fleet = self.reports.status(snapshot), self._fleet.status()
+        return await asyncio.to_thread(metrics.render, status, snapshot, monitor, fleet)
 
     async def services(self, call: Call) -> list[types.ServiceStatus]:
         return (await self._status(brief=False))["services"]

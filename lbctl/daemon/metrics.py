@@ -5,9 +5,10 @@ series of a large site. The tests read them back with promtool.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 
-from lbctl.api.types import BackendStatus, FleetStatus, ServiceStatus, Status
+from lbctl.api.types import FleetStatus, ServiceStatus, Status
+from lbctl.daemon.snapshot import Snapshot
 from lbctl.health.monitor import LATENCY_BUCKETS, Monitor
 
 Samples = Iterable[tuple[str, float]]  # each a label set and a value
@@ -22,9 +23,10 @@ def labels(**pairs: object) -> str:
     return "{" + ",".join(f'{name}="{escape(value)}"' for name, value in pairs.items()) + "}"
 
 
-def render(status: Status, monitor: Monitor, fleet: FleetStatus) -> bytes:
-    parts = (_node(status), _flows(status), _services(status["services"]), _checks(monitor))
-    return "".join(text for part in (*parts, _bgp(status), _fleet(fleet)) for text in part).encode()
+def render(status: Status, snapshot: Snapshot, monitor: Monitor, fleet: FleetStatus) -> bytes:
+    services = _services(list(map(snapshot.summary, snapshot.config.services)))
+    parts = chain(_node(status), _flows(status), services, _backends(snapshot), _checks(monitor))
+    return b"".join(text.encode() for text in chain(parts, _bgp(status), _fleet(fleet)))
 
 
 def _family(name: str, meaning: str, samples: Samples) -> str:
@@ -96,21 +98,23 @@ def _services(services: list[ServiceStatus]) -> Iterator[str]:
         for condition in _CONDITIONS
     ]
     yield _family("service_condition", "The service's present condition is 1.", conditions)
-    yield from _backends(
-        [
-            (f'{where[:-1]},backend="{backend["address"]}"}}', backend)
-            for where, service in named
-            for backend in service["backends"]
-        ]
-    )
 
 
-def _backends(named: list[tuple[str, BackendStatus]]) -> Iterator[str]:
-    yield _family("backend_packets_total", "Packets forwarded.", _column(named, "packets"))
-    yield _family("backend_bytes_total", "Bytes forwarded.", _column(named, "bytes"))
-    yield _family("backend_flows", "Open flows in the connection table.", _column(named, "flows"))
-    up = ((where, backend["health"] == "up") for where, backend in named)
-    yield _family("backend_up", "Whether the backend passes its check.", up)
+def _backends(snapshot: Snapshot) -> Iterator[str]:
+    services = {name: snapshot.columns(name) for name in snapshot.config.services}
+    places = {
+        name: [f'{start},backend="{address!s}"}}' for address in columns.addresses]
+        for name, columns in services.items()
+        for start in [labels(service=name)[:-1]]
+    }
+    for name, meaning, key in (
+        ("backend_packets_total", "Packets forwarded.", "packets"),
+        ("backend_bytes_total", "Bytes forwarded.", "bytes"),
+        ("backend_flows", "Open flows in the connection table.", "flows"),
+        ("backend_up", "Whether the backend passes its check.", "up"),
+    ):
+        rows = (zip(places[each], getattr(services[each], key), strict=True) for each in services)
+        yield _family(name, meaning, chain.from_iterable(rows))
 
 
 def _column(named: Iterable[tuple[str, Mapping[str, object]]], key: str) -> Samples:

@@ -1,7 +1,9 @@
 """Describes the services and their backends at one moment, in the API's terms."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from lbctl.addresses import Address
 from lbctl.api import types
 from lbctl.config.service import Service
 from lbctl.daemon.balancer import Balancer
@@ -29,6 +31,14 @@ def _second_chance(service: Service, membership: Membership) -> types.SecondChan
         (each.ended + keep for each in membership.history.past if each.recipe in past), None
     )
     return types.SecondChance(history=keep, tables=len(past), until=until)
+
+
+class Columns(NamedTuple):
+    addresses: list[Address]
+    packets: list[int]
+    bytes: list[int]
+    flows: list[int]
+    up: list[int]
 
 
 class Snapshot:
@@ -66,6 +76,12 @@ class Snapshot:
         return (self.service(name, brief) for name in self.config.services)
 
     def service(self, name: str, brief: bool = False) -> types.ServiceStatus:
+        status = self.summary(name)
+        status["backends"] = list(self._backends(name, brief))
+        return status
+
+    def summary(self, name: str) -> types.ServiceStatus:
+        """With no backends."""
         service, membership = self.config.services[name], self._memberships[name]
         number = self._service_ids[name]
         members, (packets, size) = self._member_ids[number].values(), self._retired[number]
@@ -85,7 +101,20 @@ class Snapshot:
             bytes=size + sum(self._traffic[2 * member + 1] for member in members),
             new_flows=self._service_counters[2 * number],
             drops=self._service_counters[2 * number + 1],
-            backends=list(self._backends(name, brief)),
+            backends=[],
+        )
+
+    def columns(self, name: str) -> Columns:
+        """The backends' figures alone, at a tenth of the cost of describing each."""
+        addresses = [backend.address for backend in self.config.services[name].backends]
+        members = list(map(self._member_ids[self._service_ids[name]].__getitem__, addresses))
+        watches = self._watches.get(name)
+        return Columns(
+            addresses,
+            [self._traffic[2 * member] for member in members],
+            [self._traffic[2 * member + 1] for member in members],
+            [self.census.open_flows[member] for member in members],
+            [int(not watches or watches[each].standing.health == "up") for each in addresses],
         )
 
     def _backends(self, name: str, brief: bool) -> Iterator[types.BackendStatus]:

@@ -20,6 +20,7 @@ from lbctl.decide.plan import Forward, MemberPlan, Policy
 _WORDS = 8
 _ROUTE = struct.Struct("16s16s6sH6sHIB?B?")  # a member's first seven words
 _STANDING = struct.Struct("HHB?Bx")  # and its last
+_IDENTITY = struct.Struct("16s37x?4xHx?2x")  # its address and family, service, and whether listed
 _MIN_ROOM = {4: 576 - HEADER_BYTES[4], 6: 576}
 _FORWARDS: tuple[Forward, ...] = get_args(Forward)
 _ROLES = {role.name.lower(): role for role in layout.Role}
@@ -39,19 +40,23 @@ class Members:
     def __init__(self, maps: Maps, counters: Counters) -> None:
         self._records = maps.state.members
         self._words = memoryview(self._records).cast("B").cast("Q")
+        self._bytes = memoryview(self._records).cast("B")
         self._services = maps.state.services
         self._counters = counters
         self.service_ids = {r.name.decode(): n for n, r in enumerate(self._services) if r.name}
         self.ids: dict[int, dict[Address, int]] = {n: {} for n in self.service_ids.values()}
         self._unlisted: dict[int, object] = {}
-        self.high_water = 1  # no member has an ID this high
-        for member, standing in enumerate(self._words[_WORDS - 1 :: _WORDS]):
-            if standing:
-                self.ids[self._records[member].service][self.address(member)] = member
-                self.high_water = member + 1
-                if not self._records[member].listed:
-                    self._unlisted[member] = object()
-        self._free = [n for n in range(1, self.high_water) if not self._records[n].service]
+        standings = self._words[_WORDS - 1 :: _WORDS].tobytes().rstrip(b"\0")
+        self.high_water = max(1, -(-len(standings) // 8))  # no member has an ID this high
+        self._free = []
+        rows = self._bytes[_IDENTITY.size : self.high_water * _IDENTITY.size]
+        for member, (address, ipv6, service, listed) in enumerate(_IDENTITY.iter_unpack(rows), 1):
+            if not service:
+                self._free.append(member)
+                continue
+            self.ids[service][unpad(address, ipv6)] = member
+            if not listed:
+                self._unlisted[member] = object()
         self._free_services = [n for n in range(layout.SERVICE_IDS - 1, 0, -1) if n not in self.ids]
 
     def address(self, member: int) -> Address:
@@ -99,12 +104,12 @@ class Members:
 
     def route(self, member: int, address: Address, hop: Hop, policy: Policy | None = None) -> None:
         """Without a policy, the member is forwarded to as before."""
-        record = self._records[member]
-        forward = policy.forward if policy else _FORWARDS[record.forward]
-        if not hop.mac and record.exit:
-            hop = hop._replace(mac=bytes(record.next_hop_mac))  # better a stale MAC than none
-        marked = policy.second_chance if policy else record.marked
-        self._store(member, 0, _route(address, hop, forward, marked))
+        if not (policy and hop.mac):
+            record = self._records[member]
+            policy = policy or Policy(_FORWARDS[record.forward], record.marked)
+            if not hop.mac and record.exit:
+                hop = hop._replace(mac=bytes(record.next_hop_mac))  # better a stale MAC than none
+        self._store(member, 0, _route(address, hop, policy.forward, policy.second_chance))
 
     def enlist(self, member: int, service: int, protocol: Protocol, plan: MemberPlan) -> None:
         keeps, number = service if plan.keeps_flows else 0, PROTOCOL_NUMBERS[protocol]
@@ -144,9 +149,8 @@ class Members:
     def _store(self, member: int, first_word: int, content: bytes) -> None:
         """Word by word, since a packet must never read half a MAC address."""
         start = member * _WORDS + first_word
-        wanted = memoryview(content).cast("Q")
-        if self._words[start : start + len(wanted)] != wanted:
-            for index, word in enumerate(wanted, start):
+        if self._bytes[8 * start : 8 * start + len(content)].tobytes() != content:
+            for index, word in enumerate(memoryview(content).cast("Q"), start):
                 self._words[index] = word
 
 

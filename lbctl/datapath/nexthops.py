@@ -51,7 +51,7 @@ class NextHops:
         """Follows these backends from now on, and gives new neighbours a moment to answer."""
         self.poll()
         old, self._config = self._config, config
-        # Hashing an address is slow, and these operations reuse the hashes that are stored.
+        # These operations reuse the hashes that are stored.
         new, gone = addresses.difference(self._routes), set(self._routes) - addresses
         self._routes |= {address: self._finder.find(address) for address in new}
         for address in gone:

@@ -11,7 +11,7 @@ from typing import Literal
 from xxhash import xxh64_intdigest
 
 from lbctl import native
-from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow, canonical_order
+from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow
 
 DEFAULT_SIZE = 65537
 MAX_SIZE = 1_048_573
@@ -75,7 +75,7 @@ def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: i
     for index, quota in enumerate(quotas(weights, check_size(size))):
         if quota:
             turns.extend((*preferences[index], quota, index))
-    slots = array("H", bytes(2 * size))
+    slots = array("H", [0]) * size
     native.library().maglev_fill(
         ctypes.c_void_p(slots.buffer_info()[0]),
         ctypes.create_string_buffer(size),
@@ -86,10 +86,16 @@ def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: i
     return slots
 
 
+@lru_cache(maxsize=1 << 15)
+def _entrant(address: Address, seed: int, size: int) -> tuple[int, Address, tuple[int, int]]:
+    """Its place in the order, itself, and its preference."""
+    return address.version << 128 | int(address), address, preference(address, seed, size)
+
+
 def build(weights: Mapping[Address, int], seed: int, size: int) -> Table | None:
     """None if no backend has any weight."""
-    backends = sorted((key for key, weight in weights.items() if weight), key=canonical_order)
-    if not backends:
+    entrants = sorted([(*_entrant(key, seed, size), w) for key, w in weights.items() if w])
+    if not entrants:
         return None
-    preferences = [preference(address, seed, size) for address in backends]
-    return Table(tuple(backends), fill(preferences, [weights[key] for key in backends], size))
+    _, backends, preferences, shares = zip(*entrants, strict=True)
+    return Table(backends, fill(preferences, shares, size))

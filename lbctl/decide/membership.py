@@ -55,21 +55,14 @@ def decide(
         # With nothing serving beside it, a backend has nothing to fade in against.
         joined = now if any(address in good for address in selection.serving) else LONG_AGO
         good = {address: good.get(address, joined) for address in selection.serving}
-    steps = {
-        address: _step(good.get(address, LONG_AGO), service.slow_start, now)
-        for address in selection.serving
-    }
+    steps = dict.fromkeys(selection.serving, SLOW_START_STEPS)
+    if service.slow_start:
+        steps = {each: _step(good.get(each, LONG_AGO), service.slow_start, now) for each in steps}
     moves = service.protocol == "udp" or service.on_failure == "move"
     members, roles = [], []
     for backend in service.backends:
         step = steps.get(backend.address, 0)
-        down = not step and bool(health) and health.get(backend.address) == "down"
-        role: Literal["serving", "idle", "failing"] = (
-            "serving" if step else "failing" if down else "idle"
-        )
-        members.append(
-            MemberPlan(backend.address, backend.weight * step, not (moves and down), role)
-        )
+        members.append(_member(backend, step, health, moves))
         roles.append(_role(backend, step, health))
     plan = ServicePlan(
         service.protocol,
@@ -172,9 +165,19 @@ def _select(
 
 
 def _step(since: float, slow_start: float, now: float) -> int:
-    if not slow_start or since == LONG_AGO or not 0 <= now - since < slow_start:
+    if since == LONG_AGO or not 0 <= now - since < slow_start:
         return SLOW_START_STEPS
     return 1 + int((now - since) / slow_start * (SLOW_START_STEPS - 1))
+
+
+def _member(
+    backend: Backend, step: int, health: Mapping[Address, Health], moves: bool
+) -> MemberPlan:
+    if step:
+        return MemberPlan(backend.address, backend.weight * step, True, "serving")
+    if health.get(backend.address) == "down":
+        return MemberPlan(backend.address, 0, not moves, "failing")
+    return MemberPlan(backend.address, 0, True, "idle")
 
 
 def _role(backend: Backend, step: int, health: Mapping[Address, Health]) -> Role:
