@@ -3,6 +3,7 @@
 
 // Searching for the last few free slots would take half of all the probes, so these are listed.
 #define LAST_SLOTS 128
+#define WIDEST 8
 
 struct backend {
 	u32 next; // the next slot on its preference list
@@ -12,7 +13,7 @@ struct backend {
 };
 
 struct filling {
-	u8 *taken;
+	u8 *taken; // twice over, so that a probe need not wrap round
 	u32 size;
 	u32 free;
 	u32 last[LAST_SLOTS];
@@ -23,21 +24,23 @@ INLINE u32 step(u32 slot, u32 skip, u32 size)
 	return smaller(slot + skip, slot + skip - size); // the second wraps round if it is negative
 }
 
-// Probes four slots at a time, since whether one is taken cannot be predicted.
-INLINE u32 search(const struct filling *table, const struct backend *backend)
+// Probes `width` slots at a time, since whether one is taken cannot be predicted.
+INLINE u32 search(const struct filling *table, const struct backend *backend, const int width)
 {
-	const u8 *taken = table->taken;
-	u32 size = table->size, one = backend->skip, two = step(one, one, size);
-	u32 three = step(two, one, size), four = step(two, two, size);
+	u32 size = table->size, offsets[WIDEST + 1] = {0, backend->skip};
 
-	for (u32 slot = backend->next;; slot = step(slot, four, size)) {
-		u32 slots[] = {slot, step(slot, one, size), step(slot, two, size),
-		               step(slot, three, size)};
-		u32 busy = taken[slots[0]] | taken[slots[1]] << 1 | taken[slots[2]] << 2 |
-		           taken[slots[3]] << 3;
+#pragma unroll
+	for (int i = 2; i <= width; i++)
+		offsets[i] = step(offsets[i / 2], offsets[i - i / 2], size);
+	for (u32 slot = backend->next;; slot = step(slot, offsets[width], size)) {
+		const u8 *taken = table->taken + slot;
+		u32 busy = 0;
 
-		if (busy != 0xf)
-			return slots[__builtin_ctz(~busy)];
+#pragma unroll
+		for (int i = width - 1; i >= 0; i--)
+			busy = 2 * busy + taken[offsets[i]];
+		if (busy != (1 << width) - 1)
+			return step(slot, offsets[__builtin_ctz(~busy)], size);
 	}
 }
 
@@ -78,15 +81,18 @@ INLINE u32 take(struct filling *table, const struct backend *backend)
 			if (!table->taken[slot])
 				table->last[listed++] = slot;
 
-	u32 slot = table->free > LAST_SLOTS ? search(table, backend) : take_listed(table, backend);
-	table->taken[slot] = 1;
+	u32 slot = table->free <= LAST_SLOTS       ? take_listed(table, backend)
+	           : table->free > table->size / 2 ? search(table, backend, WIDEST / 2)
+	                                           : search(table, backend, WIDEST);
+
+	table->taken[slot] = table->taken[slot + table->size] = 1;
 	table->free--;
 	return slot;
 }
 
 // The backends take turns, each at its most preferred free slot, and drop out when their quota is
-// met. `size` is prime, and the quotas are positive and add up to it. `taken` is `size` zero bytes.
-// `backends` is used up.
+// met. `size` is prime, and the quotas are positive and add up to it. `taken` is 2 * `size` zero
+// bytes. `backends` is used up.
 void maglev_fill(u16 *slots, u8 *taken, u32 size, struct backend *backends, u32 count)
 {
 	struct filling table;

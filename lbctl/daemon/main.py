@@ -35,6 +35,7 @@ log = logging.getLogger("lbctl")
 
 def run(path: Path, force: bool, log_format: str) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    gc.disable()  # until it is ready: starting makes many lasting objects, and little garbage
     pins.require_privileges()
     libbpf.library()
     content = text.read_bytes(path)
@@ -104,6 +105,7 @@ async def _serve(
     await fleet.settle()
     await server.start(balancer.config)
     tasks.append(asyncio.create_task(_follow_settings(changes, balancer, server)))
+    gc.enable()
     systemd.notify("READY=1")
     log.info("ready (services: %d)", len(balancer.config.services))
     done, _ = await asyncio.wait([*tasks, fleet.failure], return_when=asyncio.FIRST_COMPLETED)

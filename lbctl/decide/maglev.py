@@ -5,8 +5,9 @@ from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress, count
 from math import isqrt
-from typing import Literal
+from typing import Any, Literal
 
 from xxhash import xxh64_intdigest
 
@@ -57,7 +58,8 @@ def quotas(weights: Sequence[int], size: int) -> list[int]:
     """Shares out `size` slots by largest remainder; of equal remainders, the first wins."""
     total = sum(weights)
     shares = [weight * size // total for weight in weights]
-    by_remainder = sorted(range(len(weights)), key=lambda index: -(weights[index] * size % total))
+    remainders = [weight * size % total for weight in weights]
+    by_remainder = sorted(range(len(weights)), key=remainders.__getitem__, reverse=True)
     for index in by_remainder[: size - sum(shares)]:
         shares[index] += 1
     return shares
@@ -71,30 +73,29 @@ def preference(address: Address, seed: int, size: int) -> tuple[int, int]:
 
 
 def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: int) -> "array[int]":
-    turns = array("I")
-    for index, quota in enumerate(quotas(weights, check_size(size))):
-        if quota:
-            turns.extend((*preferences[index], quota, index))
+    shares = quotas(weights, check_size(size))
+    offsets, skips = zip(*preferences, strict=True)
+    turns = b"".join(compress(map(_TURN.pack, offsets, skips, shares, count()), shares))
     slots = array("H", [0]) * size
     native.library().maglev_fill(
         ctypes.c_void_p(slots.buffer_info()[0]),
-        ctypes.create_string_buffer(size),
+        ctypes.create_string_buffer(2 * size),
         size,
-        ctypes.c_void_p(turns.buffer_info()[0]),
-        len(turns) // 4,
+        ctypes.create_string_buffer(turns),
+        len(turns) // _TURN.size,
     )
     return slots
 
 
 @lru_cache(maxsize=1 << 15)
-def _entrant(address: Address, seed: int, size: int) -> tuple[int, Address, tuple[int, int]]:
-    """Its place in the order, itself, and its preference."""
-    return address.version << 128 | int(address), address, preference(address, seed, size)
+def _entrant(address: Address, weight: int, seed: int, size: int) -> tuple[Any, ...]:
+    """Its place in the order, itself, its preference and its weight."""
+    return address.version << 128 | int(address), address, preference(address, seed, size), weight
 
 
 def build(weights: Mapping[Address, int], seed: int, size: int) -> Table | None:
     """None if no backend has any weight."""
-    entrants = sorted([(*_entrant(key, seed, size), w) for key, w in weights.items() if w])
+    entrants = sorted([_entrant(key, w, seed, size) for key, w in weights.items() if w])
     if not entrants:
         return None
     _, backends, preferences, shares = zip(*entrants, strict=True)
