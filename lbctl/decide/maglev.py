@@ -1,6 +1,7 @@
 """The flow hash and the Maglev table. Both are formats; docs/hashing.md defines them."""
 
 import ctypes
+import struct
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow
 DEFAULT_SIZE = 65537
 MAX_SIZE = 1_048_573
 MAX_BACKENDS = 4096
+_TURN = struct.Struct("4I")  # see `struct backend`
 
 HashMode = Literal["flow", "source", "destination-port"]
 
