@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from lbctl.addresses import Address, Prefix, parse_host_address, parse_prefix
+from lbctl.addresses import Address, Prefix, Vip, parse_host_address, parse_prefix, parse_vip
 from lbctl.cli.agent import pin_dir_option
 from lbctl.cli.options import (
     ListingCommand,
@@ -22,6 +22,7 @@ from lbctl.cli.screen import Line, show, show_json
 from lbctl.errors import LbctlError
 
 if TYPE_CHECKING:
+    from lbctl.decide.plan import Forward
     from lbctl.doctor.findings import Finding
 
 _STYLES = {"ok": "", "warning": "yellow", "broken": "bold red"}
@@ -35,7 +36,7 @@ _STYLES = {"ok": "", "warning": "yellow", "broken": "bold red"}
     "vips",
     multiple=True,
     metavar="ADDRESS...",
-    callback=parsed_by(parse_host_address),
+    callback=parsed_by(parse_vip),
     help="On a backend: the VIPs that it should serve.",
 )
 @click.option(
@@ -46,13 +47,19 @@ _STYLES = {"ok": "", "warning": "yellow", "broken": "bold red"}
     callback=parsed_by(parse_prefix),
     help="On a backend: the outer sources that it should accept.",
 )
+@click.option(
+    "--forward",
+    type=click.Choice(["ipip", "gue", "gre", "direct"]),
+    help="On a backend without the agent: how its services forward. Default: by any tunnel.",
+)
 @pin_dir_option
 @json_option
 def doctor(
     service: str | None,
     backend: str | None,
-    vips: list[Address],
+    vips: list[Vip],
     sources: list[Prefix],
+    forward: Forward | None,
     pin_dir: str,
     as_json: bool,
 ) -> None:
@@ -60,12 +67,14 @@ def doctor(
     from lbctl.doctor import roles
     from lbctl.doctor.findings import any_broken
 
-    if (service or backend) and (vips or sources):
+    if (service or backend) and (vips or sources or forward):
         raise LbctlError(
-            "SERVICE and --backend are for a balancer, and --vip and --from for a backend; "
-            "give one kind"
+            "SERVICE and --backend are for a balancer, and --vip and --from for a backend, "
+            "as is --forward; give one kind"
         )
-    request = roles.Request(service, _address(backend), vips, sources, config_path(), pin_dir)
+    request = roles.Request(
+        service, _address(backend), vips, sources, config_path(), pin_dir, forward
+    )
     findings = roles.examine(daemon(), request)
     if as_json:
         show_json({"findings": [finding._asdict() for finding in findings]})

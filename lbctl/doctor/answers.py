@@ -3,11 +3,12 @@
 import struct
 from dataclasses import dataclass, field
 from ipaddress import ip_address
-from socket import IPPROTO_TCP, IPPROTO_UDP
+from socket import IPPROTO_GRE, IPPROTO_TCP, IPPROTO_UDP
 from typing import Literal, NamedTuple
 
 from lbctl.addresses import Address
-from lbctl.doctor.packets import ACK, ICMP, RESET, TUNNEL, Probe, Tunnel, transport_checksum
+from lbctl.doctor import packets
+from lbctl.doctor.packets import ACK, ICMP, RESET, TUNNEL, Form, Probe, Tunnel, transport_checksum
 
 Complaint = Literal["not taken", "prohibited", "too big", "unreachable"]
 
@@ -102,13 +103,29 @@ def _read_error(ip: _Ip) -> Reply | Bounce | None:
         complaint = "unreachable"
     if complaint is None or (quoted := _parse(ip.body[8:])) is None:
         return None
-    if quoted.protocol not in TUNNEL.values():
+    if (wrapping := _wrapping(quoted)) is None:
         return _read_refusal(quoted, complaint)
     if complaint == "not taken" and ip.source != quoted.destination:
         complaint = "prohibited"  # a firewall on the way, rejecting in its default manner
-    inner = _parse(quoted.body)
-    tunnel = Tunnel(quoted.source, quoted.destination)
+    form, shim_bytes = wrapping
+    inner = _parse(quoted.body[shim_bytes:])
+    tunnel = Tunnel(quoted.source, quoted.destination, form)
     return Bounce(complaint, ip.source, tunnel, inner.destination if inner else None, mtu)
+
+
+def _wrapping(quoted: _Ip) -> tuple[Form, int] | None:
+    """The form of a tunnel packet, and the bytes between its IP headers."""
+    if quoted.protocol in TUNNEL.values():
+        return "ipip", 0
+    if quoted.protocol == IPPROTO_GRE:
+        return "gre", 4
+    port, length = int.from_bytes(quoted.body[2:4]), int.from_bytes(quoted.body[4:6])
+    if (quoted.protocol, port) != (
+        IPPROTO_UDP,
+        packets.GUE_PORT,
+    ) or length <= packets.DATAGRAM_BYTES:
+        return None
+    return ("second chance", 12) if quoted.body[8:9] == packets.CHANCE_HEADER[:1] else ("gue", 8)
 
 
 def _read_refusal(quoted: _Ip, complaint: Complaint) -> Reply:

@@ -1,19 +1,26 @@
 """Judges whether a backend is ready for a balancer's packets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from lbctl.addresses import Address, Prefix, parse_prefix
+from lbctl.addresses import Prefix, Vip, as_prefix, parse_prefix
 from lbctl.agent.attachment import AgentStatus
 from lbctl.datapath.hop import HEADER_BYTES
+from lbctl.decide.matching import Frontend
 from lbctl.doctor import node, settings
 from lbctl.doctor.findings import Finding, Step, broken, merged, ok, some, warning
 from lbctl.doctor.host import TUNNEL_KINDS, Host, tunnels
+from lbctl.doctor.packets import GUE_PORT
 from lbctl.kernel import netlink
 from lbctl.kernel.netlink import Link
 
 _AGAIN = "run lbctl agent attach again"
+_START = "start the server, bound to the VIP or to every address"
 _UNOPENED = {
-    "unknown_source": (Step.OUTER_SOURCE, "came from sources not listed", "add theirs to --from"),
+    "unknown_source": (
+        Step.OUTER_SOURCE,
+        "came from sources not listed",
+        "add theirs to --from; if another backend's, to --peers",
+    ),
     "unknown_vip": (Step.VIP, "were for VIPs not listed", "add their VIPs to --vip"),
     "malformed": (Step.DECAPSULATION, "were malformed or fragments", "check the path's MTU"),
 }
@@ -24,13 +31,52 @@ def judge(host: Host) -> Iterator[Finding]:
         yield from _judge_agent(agent, netlink.named(host.links, agent["interface"]))
     if any(agent["mode"] for agent in host.agents):
         yield from merged((source, _judge_source(host, source)) for source in host.sources)
-    elif not host.agents:
+    elif not host.agents and host.forward != "direct":
         yield from _judge_tunnels(host)
     if not host.vips:
         yield broken(Step.VIP, "this host has no VIP", "name those it should have with --vip")
     yield from merged((vip, _judge_vip(host, vip)) for vip in host.vips)
     yield from merged((vip, _judge_listeners(host, vip)) for vip in host.vips)
     yield from settings.judge(host)
+
+
+def judge_own(host: Host, frontends: Iterable[Frontend]) -> Iterator[Finding]:
+    """For a balancer that is a backend, and so knows its services' ports."""
+    if missing := [vip for vip in host.vips if vip not in host.local]:
+        yield broken(
+            Step.VIP, f"{some(missing)} is not on this host", "run lbctl agent attach here"
+        )
+    else:
+        yield ok(Step.VIP, f"{some(host.vips)} is on this host")
+    exact = [each for each in frontends if each.exact]
+    open_at = {vip: _open_ports(host, vip) for vip in {each.vip for each in exact}}
+    if closed := [each for each in exact if (each.protocol, each.port) not in open_at[each.vip]]:
+        yield broken(Step.LISTENER, f"nothing listens on {some(closed)}", _START)
+    elif exact:
+        yield ok(Step.LISTENER, f"open: {some(exact)}")
+
+
+def judge_own_agent(agents: Sequence[AgentStatus]) -> Finding:
+    if any(agent["mode"] for agent in agents):
+        return ok(Step.SECOND_CHANCE, "the agent is attached")
+    detail = "it lacks the agent, which alone opens the header"
+    return broken(Step.SECOND_CHANCE, detail, "run lbctl agent attach here")
+
+
+def refusals(agents: Iterable[AgentStatus]) -> int:
+    return sum(agent["counters"].get("relay_refused", 0) for agent in agents)
+
+
+def judge_refusals(before: int, after: int) -> Finding:
+    what = "were not passed on to the backend that may own their connection"
+    cure = (
+        f"{_AGAIN}, with the other backends in --peers; give this host an address of their family"
+    )
+    if after > before:
+        return broken(Step.SECOND_CHANCE, f"{after - before:,} packets just now {what}", cure)
+    return warning(
+        Step.SECOND_CHANCE, f"{after:,} packets so far {what}", f"unless that is mended, {cure}"
+    )
 
 
 def _judge_agent(agent: AgentStatus, link: Link | None) -> Iterator[Finding]:
@@ -61,7 +107,9 @@ def _judge_mode(agent: AgentStatus) -> Finding:
 def _judge_mtu(agent: AgentStatus, link: Link) -> Finding:
     needed = agent["mtu"] + max(HEADER_BYTES[parse_prefix(s).version] for s in agent["sources"])
     if needed <= link.mtu:
-        return ok(Step.MTU, f"clients are asked for packets of {agent['mtu']} bytes, which fit")
+        return ok(
+            Step.MTU, f"clients are asked for packets of at most {agent['mtu']} bytes, which fit"
+        )
     return broken(
         Step.MTU,
         f"the MSS invites tunnel packets of {needed} bytes, and {link.name}'s MTU is {link.mtu}",
@@ -77,7 +125,12 @@ def _judge_source(host: Host, source: Prefix) -> Finding:
 
 
 def _judge_tunnels(host: Host) -> Iterator[Finding]:
-    devices = tunnels(host.links)
+    devices = tunnels(host.links, host.forward)
+    if host.forward == "gue" and not any(
+        _is_gue(each.protocol, each.port) for each in host.listeners
+    ):
+        cure = f"attach the agent, or run: ip fou add port {GUE_PORT} gue (for IPv6, ip -6 fou)"
+        yield broken(Step.DECAPSULATION, f"nothing takes GUE on UDP port {GUE_PORT}", cure)
     able = {pair for device in devices for pair in TUNNEL_KINDS[device.kind or ""]}
     outers = {int(source.version) for source in host.sources} or {outer for outer, _ in able}
     needed = {(outer, vip.version) for outer in outers for vip in host.vips}
@@ -94,24 +147,40 @@ def _judge_tunnels(host: Host) -> Iterator[Finding]:
     )
 
 
-def _judge_vip(host: Host, vip: Address) -> Finding:
-    if host.agents and not any(str(vip) in agent["vips"] for agent in host.agents):
+def _agents_list(host: Host, vip: Vip) -> bool:
+    if any(str(vip) in agent["vips"] for agent in host.agents):
+        return True
+    wanted = as_prefix(vip)
+    prefixes = (parse_prefix(each) for a in host.agents for each in a["vips"] if "/" in each)
+    return any(wanted[0] in each and wanted[-1] in each for each in prefixes)
+
+
+def _judge_vip(host: Host, vip: Vip) -> Finding:
+    if host.agents and host.forward != "direct" and not _agents_list(host, vip):
         return broken(Step.VIP, "the agent does not list it", f"{_AGAIN}, with it in --vip")
     if vip in host.local:
         return ok(Step.VIP, "on this host")
-    cure = _AGAIN if host.agents else "attach the agent, or run: ip address add VIP dev lo"
+    by_hand = "route add local" if isinstance(vip, Prefix) else "address add"
+    cure = _AGAIN if host.agents else f"attach the agent, or run: ip {by_hand} VIP dev lo"
     return broken(Step.VIP, "not an address of this host", cure)
 
 
-def _judge_listeners(host: Host, vip: Address) -> Finding:
-    ports = {
+def _is_gue(protocol: str, port: int) -> bool:
+    return (protocol, port) == ("udp", GUE_PORT)
+
+
+def _open_ports(host: Host, vip: Vip) -> set[tuple[str, int]]:
+    prefix = as_prefix(vip)
+    return {
         (listener.protocol, listener.port)
         for listener in host.listeners
         # A socket on IPv6's wildcard takes IPv4 too, unless it has asked not to.
-        if listener.address == vip
+        if listener.address in prefix
         or (listener.address.is_unspecified and listener.address.version >= vip.version)
     }
-    if not ports:
-        cure = "start the server, bound to the VIP or to every address"
-        return broken(Step.LISTENER, "nothing listens on any port", cure)
+
+
+def _judge_listeners(host: Host, vip: Vip) -> Finding:
+    if not (ports := [each for each in _open_ports(host, vip) if not _is_gue(*each)]):
+        return broken(Step.LISTENER, "nothing listens on any port", _START)
     return ok(Step.LISTENER, "listening on " + some(f"{name} {n}" for name, n in sorted(ports)))

@@ -3,26 +3,34 @@
 import random
 from collections.abc import Iterator, Mapping, Sequence
 
-from lbctl.addresses import Address, parse_address
+from lbctl.addresses import Address, parse_vip
+from lbctl.agent.attachment import AgentStatus
 from lbctl.api.client import Client
 from lbctl.api.types import ServiceStatus, Status
-from lbctl.doctor import nic, node, offloads, path, routing, targets
+from lbctl.doctor import backend as backend_side
+from lbctl.doctor import host, nic, node, offloads, path, routing, targets
 from lbctl.doctor.answers import Heard
 from lbctl.doctor.findings import Finding, Step, any_broken, merged, ok, some, warning
 from lbctl.doctor.packets import Probe
 from lbctl.doctor.prober import open_prober
-from lbctl.doctor.targets import Membership, Target
+from lbctl.doctor.targets import Membership, Target, Way
 from lbctl.errors import LbctlError
 from lbctl.kernel import netlink
 
 _MOST_MEMBERS = 20_000  # listing more would take seconds
 _SAMPLED_SERVICES = 8
 _SIZES_SECONDS = 0.5
+_MAY_BALANCE = "not probed: it may be a balancer too, and pass a direct probe on; run doctor there"
 
 
 def examine(
-    api: Client, status: Status, service: str | None, backend: Address | None
+    api: Client,
+    status: Status,
+    service: str | None,
+    backend: Address | None,
+    agents: Sequence[AgentStatus] | None,
 ) -> list[Finding]:
+    """`agents` are this host's, or None if they may not be read."""
     services = _services(api, status, service, backend)
     links = netlink.current_links()
     link = netlink.named(links, status["interface"])
@@ -31,7 +39,7 @@ def examine(
         return found
     vips = {vip for each in services for vip in each["vips"]}
     found += [node.judge_mode(status), *node.judge_bgp(status["bgp"], vips)]
-    found += _examine_paths(status, services, links, all_well=not any_broken(found))
+    found += _examine_paths(status, services, links, agents, all_well=not any_broken(found))
     return found + node.judge_drops(status, api.status(brief=True))
 
 
@@ -61,12 +69,17 @@ def _with_only(
 
 
 def _examine_paths(
-    status: Status, services: list[ServiceStatus], links: dict[int, netlink.Link], all_well: bool
+    status: Status,
+    services: list[ServiceStatus],
+    links: dict[int, netlink.Link],
+    agents: Sequence[AgentStatus] | None,
+    all_well: bool,
 ) -> list[Finding]:
-    name, backends = status["interface"], targets.by_backend(services)
-    hops = {address: node.judge_hop(each[0][1]) for address, each in backends.items()}
-    routable = {a: each for a, each in backends.items() if hops[a].result == "ok"}
-    aimed = [t for a in targets.choose(routable) if (t := targets.aim(routable[a], links, name))]
+    name, backends = status["interface"], targets.by_way(services)
+    hops = {way: node.judge_hop(each[0][1]) for way, each in backends.items()}
+    unprobed = dict(_judge_unprobed(backends, links, agents))
+    routable = {w: m for w, m in backends.items() if hops[w].result == "ok" and w not in unprobed}
+    aimed = [t for w in targets.choose(routable) if (t := targets.aim(w, routable[w], links, name))]
     routed, before = routing.probes(aimed, links), nic.read(name)
     try:
         heard = _probe(aimed, routed)
@@ -74,11 +87,39 @@ def _examine_paths(
     except PermissionError:
         heard, aimed, routed = Heard(), [], []
         found = [warning(Step.PROBES, "no backend was probed", "run lbctl doctor as root")]
-    paths = [*hops.items(), *((t.tunnel.backend, f) for t in aimed for f in path.judge(t, heard))]
-    found += merged((address, _excused(finding, backends[address])) for address, finding in paths)
+    paths = [*hops.items(), *((t.way, f) for t in aimed for f in path.judge(t, heard))]
+    paths += [(way, finding) for way, each in unprobed.items() for finding in each]
+    found += merged((way.backend, _excused(finding, backends[way])) for way, finding in paths)
     found += offloads.judge(status, before, nic.read(name), heard)
-    found += node.judge_checks(services, {str(a) for a, f in paths if f.result == "broken"})
+    found += node.judge_checks(services, {str(w.backend) for w, f in paths if f.result == "broken"})
     return found + (routing.judge(routed, heard) if all_well and not any_broken(found) else [])
+
+
+def _judge_unprobed(
+    backends: Mapping[Way, Sequence[Membership]],
+    links: dict[int, netlink.Link],
+    agents: Sequence[AgentStatus] | None,
+) -> Iterator[tuple[Way, list[Finding]]]:
+    """This balancer, where it is a backend, and the others in its direct services."""
+    own = {address for link in links.values() for address in link.addresses}
+    direct = (each for w, each in backends.items() if w.backend in own and w.forward == "direct")
+    mutual = {service["name"] for each in direct for service, _ in each}
+    for way, memberships in backends.items():
+        if way.backend in own:
+            yield way, list(_judge_own(way, memberships, agents))
+        elif any(service["name"] in mutual for service, _ in memberships):
+            yield way, [ok(Step.PROBES, _MAY_BALANCE)]
+
+
+def _judge_own(
+    way: Way, memberships: Sequence[Membership], agents: Sequence[AgentStatus] | None
+) -> Iterator[Finding]:
+    """A backend that is this balancer gets its packets from XDP, where no probe can follow."""
+    yield ok(Step.PROBES, "it is this balancer, so its settings are read instead")
+    vips = [parse_vip(vip) for service, _ in memberships for vip in service["vips"]]
+    yield from backend_side.judge_own(host.read([], vips, []), targets.frontends(memberships))
+    if way.second_chance and agents is not None:
+        yield backend_side.judge_own_agent(agents)
 
 
 def _probe(aimed: Sequence[Target], routed: list[Probe]) -> Heard:
@@ -100,19 +141,20 @@ def _excused(finding: Finding, memberships: Sequence[Membership]) -> Finding:
 
 def _coverage(
     services: list[ServiceStatus],
-    backends: Mapping[Address, Sequence[Membership]],
+    backends: Mapping[Way, Sequence[Membership]],
     aimed: Sequence[Target],
 ) -> Iterator[Finding]:
-    detail = f"probed {len(aimed)} of {len(backends)} backends"
+    probed = len({target.tunnel.backend for target in aimed})
+    detail = f"probed {probed} of {len({way.backend for way in backends})} backends"
     if sum(each["configured"] for each in services) > _MOST_MEMBERS:
-        detail = f"probed {len(aimed)} backends"
+        detail = f"probed {probed} backends"
     if len(backends) > targets.MOST_BACKENDS:
         detail += ": those in trouble, and a sample. Name a service or --backend for others"
     yield ok(Step.PROBES, detail)
     if any(len(target.frontends) == targets.MOST_FRONTENDS for target in aimed):
         yield ok(Step.PROBES, f"up to {targets.MOST_FRONTENDS} pairs of VIP and port on each")
     families = {version for target in aimed for version in target.own}
-    vips = (parse_address(vip) for each in services for vip in each["vips"])
+    vips = (parse_vip(vip) for each in services for vip in each["vips"])
     if backends and (untested := [vip for vip in vips if vip.version not in families]):
         detail = f"{some(untested)} was not probed: this balancer has no address to be answered at"
         yield warning(Step.PROBES, detail, "give the interface an address of that family")

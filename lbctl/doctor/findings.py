@@ -23,6 +23,7 @@ class Step(StrEnum):
     BACKEND = "backend"
     OUTER_SOURCE = "outer source"
     DECAPSULATION = "decapsulation"
+    SECOND_CHANCE = "second chance"
     VIP = "VIP"
     RP_FILTER = "rp_filter"
     ARP = "ARP"

@@ -11,14 +11,25 @@ from typing import NamedTuple
 from pyroute2 import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
 
-from lbctl.addresses import Address, Prefix, parse_address, parse_prefix
+from lbctl.addresses import (
+    Address,
+    Prefix,
+    Vip,
+    as_prefix,
+    parse_address,
+    parse_prefix,
+    parse_vip,
+    sample_of,
+)
 from lbctl.agent.attachment import AgentStatus
 from lbctl.agent.host import LOOPBACK
+from lbctl.decide.plan import Forward
 from lbctl.kernel import netlink
 from lbctl.kernel.netlink import Link
 
 # The families, outer and inner, that each kind of device opens.
-TUNNEL_KINDS = {"ipip": {(4, 4)}, "sit": {(4, 6)}, "ip6tnl": {(6, 4), (6, 6)}}
+GRE_KINDS = {"gre": {(4, 4), (4, 6)}, "ip6gre": {(6, 4), (6, 6)}}
+TUNNEL_KINDS = {"ipip": {(4, 4)}, "sit": {(4, 6)}, "ip6tnl": {(6, 4), (6, 6)}, **GRE_KINDS}
 _SETTINGS = ("rp_filter", "arp_ignore", "arp_announce")
 _LISTENING = {"tcp": "0A", "udp": "07"}
 # Only looked up, never sent to. They are for benchmarks, so no route but the default covers them.
@@ -35,29 +46,37 @@ class Listener(NamedTuple):
 class Host:
     links: dict[int, Link]
     agents: Sequence[AgentStatus]
-    vips: Sequence[Address]
+    vips: Sequence[Vip]
     sources: Sequence[Prefix]
-    local: frozenset[Address]  # the VIPs that the host takes for its own
-    replies_leave_by: Mapping[Address, frozenset[int]]  # for each local VIP
+    local: frozenset[Vip]  # the VIPs that the host takes for its own
+    replies_leave_by: Mapping[Vip, frozenset[int]]  # for each local VIP
     toward_balancers: frozenset[int]
     settings: Mapping[tuple[str, str], int]  # IPv4's, by device and name
     listeners: Sequence[Listener]
+    forward: Forward | None = None  # None if it is not known
 
     def setting(self, device: Link, name: str) -> int:
         return max(self.settings.get((each, name), 0) for each in ("all", device.name))
 
 
-def tunnels(links: dict[int, Link]) -> list[Link]:
-    return [link for link in links.values() if link.kind in TUNNEL_KINDS and link.up]
+def tunnels(links: dict[int, Link], forward: Forward | None = None) -> list[Link]:
+    """The devices that are up and can serve that mode. GUE goes on to those of IP-in-IP."""
+    devices = [link for link in links.values() if link.kind in TUNNEL_KINDS and link.up]
+    return [d for d in devices if not forward or (d.kind in GRE_KINDS) == (forward == "gre")]
 
 
-def read(agents: Sequence[AgentStatus], vips: Sequence[Address], sources: Sequence[Prefix]) -> Host:
+def read(
+    agents: Sequence[AgentStatus],
+    vips: Sequence[Vip],
+    sources: Sequence[Prefix],
+    forward: Forward | None = None,
+) -> Host:
     """With no `vips` or `sources`, it takes those that the host is set up for."""
     links = netlink.current_links()
-    vips = vips or [parse_address(v) for agent in agents for v in agent["vips"]] or _guess(links)
+    vips = vips or [parse_vip(v) for agent in agents for v in agent["vips"]] or _guess(links)
     sources = sources or [parse_prefix(each) for agent in agents for each in agent["sources"]]
     with closing(netlink.RouteFinder()) as finder:
-        local = [v for v in vips if not isinstance(r := finder.find(v), str) and r.local]
+        local = [vip for vip in vips if _is_local(vip, finder)]
         routes = [finder.find(source[source.num_addresses // 2]) for source in sources]
     return Host(
         links=links,
@@ -69,18 +88,24 @@ def read(agents: Sequence[AgentStatus], vips: Sequence[Address], sources: Sequen
         toward_balancers=frozenset(r.device for r in routes if not isinstance(r, str)),
         settings=dict(_settings()),
         listeners=list(_listeners()),
+        forward=forward,
     )
 
 
-def _guess(links: dict[int, Link]) -> list[Address]:
+def _is_local(vip: Vip, finder: netlink.RouteFinder) -> bool:
+    routes = (finder.find(address) for address in {sample_of(vip), as_prefix(vip)[-1]})
+    return all(not isinstance(route, str) and route.local for route in routes)
+
+
+def _guess(links: dict[int, Link]) -> list[Vip]:
     kinds = (*TUNNEL_KINDS, "dummy")
     holders = (link for link in links.values() if link.index == LOOPBACK or link.kind in kinds)
     return [address for link in holders for address in link.addresses]
 
 
-def _return_devices(vips: Sequence[Address]) -> dict[Address, frozenset[int]]:
+def _return_devices(vips: Sequence[Vip]) -> dict[Vip, frozenset[int]]:
     """Asks with the VIP as the source, as rp_filter does, so that routing rules count."""
-    found: dict[Address, frozenset[int]] = dict.fromkeys(vips, frozenset())
+    found: dict[Vip, frozenset[int]] = dict.fromkeys(vips, frozenset())
     with IPRoute(groups=0) as kernel:
         spreads = [
             frozenset(hop["oif"] for hop in route.get("RTA_MULTIPATH") or ())
@@ -88,7 +113,9 @@ def _return_devices(vips: Sequence[Address]) -> dict[Address, frozenset[int]]:
         ]
         for vip in vips:
             with suppress(NetlinkError):
-                (route,) = kernel.route("get", dst=_FAR_CLIENT[vip.version], src=str(vip))
+                (route,) = kernel.route(
+                    "get", dst=_FAR_CLIENT[vip.version], src=str(sample_of(vip))
+                )
                 device = route.get("RTA_OIF")
                 found[vip] = frozenset([device]).union(*(s for s in spreads if device in s))
     return found

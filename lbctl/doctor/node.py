@@ -12,6 +12,10 @@ _DROP_CURES = {
     "no_next_hop": "mend the next hop",
     "too_big": "raise the MTU toward the backends, or lower the agent's --mtu",
     "no_headroom": 'the driver leaves no room for the outer header; try node.xdp_mode = "generic"',
+    "denied": "if they are wanted, take their clients off the service's deny list",
+    "not_allowed": "if they are wanted, add their clients to the service's allow list",
+    "over_limit": "if they are wanted, raise the service's new_flow_limit",
+    "loop": "give balancers that are each other's backends the same services",
 }
 # The daemon's own choices, as opposed to failures of BGP.
 _WITHHELD = ("service ", "no backend of ", "the node is drained", "the daemon is stopping")

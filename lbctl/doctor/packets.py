@@ -2,6 +2,7 @@
 
 import struct
 from socket import (
+    IPPROTO_GRE,
     IPPROTO_ICMP,
     IPPROTO_ICMPV6,
     IPPROTO_IPIP,
@@ -13,14 +14,22 @@ from typing import Literal, NamedTuple
 
 from lbctl.addresses import Address
 from lbctl.datapath.hop import HEADER_BYTES
+from lbctl.decide.plan import Forward
 
 SYN, RESET, ACK = 0x02, 0x04, 0x10
 ICMP = {4: IPPROTO_ICMP, 6: IPPROTO_ICMPV6}
 TUNNEL = {4: IPPROTO_IPIP, 6: IPPROTO_IPV6}  # by the family of the packet inside
+ETHERTYPES = {4: 0x0800, 6: 0x86DD}
+GUE_PORT = 6080
+CHANCE_HEADER = bytes([0x81, 4, 0, 0])  # listing no other backend; see bpf/tunnel.h
+DATAGRAM_BYTES = 12
+_GUE_SOURCE_PORT = 0xC000
 _ECHO_REQUEST = {4: 8, 6: 128}
 _DONT_FRAGMENT = 0x4000
 _HOP_LIMIT = 64
 _WINDOW = 1024
+
+Form = Literal[Forward, "second chance"]
 
 
 class Exit(NamedTuple):
@@ -31,6 +40,7 @@ class Exit(NamedTuple):
 class Tunnel(NamedTuple):
     source: Address
     backend: Address
+    form: Form = "ipip"
 
 
 class Probe(NamedTuple):
@@ -48,7 +58,7 @@ def question(probe: Probe, own_port: int, token: int) -> bytes:
     if probe.kind == "tcp":
         return _segment(probe, own_port, token, SYN)
     if probe.kind == "udp":
-        datagram = struct.pack("!HHH2xI", own_port, probe.port, 12, token)
+        datagram = struct.pack("!HHH2xI", own_port, probe.port, DATAGRAM_BYTES, token)
         return _packet(probe, IPPROTO_UDP, datagram, checksum_at=6)
     version = probe.destination.version
     echo = struct.pack("!B3xI", _ECHO_REQUEST[version], token)
@@ -74,16 +84,35 @@ def _segment(probe: Probe, own_port: int, sequence: int, flags: int) -> bytes:
 
 
 def _packet(probe: Probe, protocol: int, body: bytes, checksum_at: int) -> bytes:
-    checksum = transport_checksum(probe.source, probe.destination, protocol, body)
-    if protocol == IPPROTO_UDP:
-        checksum = checksum or 0xFFFF
-    inner = _ip(probe.source, probe.destination, protocol, _with(body, checksum_at, checksum))
+    body = _checksummed(probe.source, probe.destination, protocol, body, checksum_at)
+    inner = _ip(probe.source, probe.destination, protocol, body)
     if probe.tunnel is None:
         return inner
     # The padding follows the inner packet, so the answer stays small and the size is tested in
     # one direction only.
-    padded = inner.ljust(probe.size - HEADER_BYTES[probe.tunnel.backend.version], b"\0")
-    return _ip(*probe.tunnel, TUNNEL[probe.destination.version], padded)
+    overhead = len(_wrap(probe.tunnel, inner)) - len(inner)
+    return _wrap(probe.tunnel, inner.ljust(probe.size - overhead, b"\0"))
+
+
+def _wrap(tunnel: Tunnel, inner: bytes) -> bytes:
+    source, backend, form = tunnel
+    if form == "direct":
+        return inner
+    if form == "ipip":
+        return _ip(source, backend, TUNNEL[inner[0] >> 4], inner)
+    if form == "gre":
+        return _ip(source, backend, IPPROTO_GRE, ETHERTYPES[inner[0] >> 4].to_bytes(4) + inner)
+    body = inner if form == "gue" else CHANCE_HEADER + inner
+    datagram = struct.pack("!HHH2x", _GUE_SOURCE_PORT, GUE_PORT, 8 + len(body)) + body
+    # The data path sends no checksum, but over IPv6 a host then says nothing of a closed port.
+    return _ip(
+        source, backend, IPPROTO_UDP, _checksummed(source, backend, IPPROTO_UDP, datagram, 6)
+    )
+
+
+def _checksummed(source: Address, to: Address, protocol: int, body: bytes, at: int) -> bytes:
+    checksum = transport_checksum(source, to, protocol, body)
+    return _with(body, at, checksum or 0xFFFF if protocol == IPPROTO_UDP else checksum)
 
 
 def _ip(source: Address, destination: Address, protocol: int, body: bytes) -> bytes:

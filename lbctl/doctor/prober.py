@@ -14,7 +14,6 @@ from lbctl.doctor.packets import Probe
 
 ROUND_SECONDS = 1.4  # a host that has spent its allowance of ICMP errors gets one more a second
 _RESEND_SECONDS = 0.3
-_ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 
 
 class Prober:
@@ -70,7 +69,7 @@ class Prober:
         return self._tunnel_port if probe.tunnel else self._plain_port
 
     def _send(self, probe: Probe, packet: bytes) -> None:
-        address = (probe.exit.device, _ETHERTYPES[packet[0] >> 4], 0, 0, probe.exit.mac)
+        address = (probe.exit.device, packets.ETHERTYPES[packet[0] >> 4], 0, 0, probe.exit.mac)
         with contextlib.suppress(OSError):  # veth reports a drop by its peer, which is just a loss
             self._tap.sendto(packet, address)
 

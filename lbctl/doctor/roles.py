@@ -1,34 +1,39 @@
 """Finds out whether this host is a balancer, a backend or both, and examines it as that."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from lbctl.addresses import Address, Prefix
+from lbctl.addresses import Address, Prefix, Vip
 from lbctl.agent import attachment
 from lbctl.agent.attachment import AgentStatus
 from lbctl.api.client import Client, NoDaemon
+from lbctl.decide.plan import Forward
 from lbctl.doctor import backend, balancer, filters, host
 from lbctl.doctor.findings import Finding, Step, any_broken, broken, in_order, ok
 from lbctl.errors import LbctlError
 from lbctl.kernel import netlink
 
+_WATCH_SECONDS = 1
+
 
 class Request(NamedTuple):
     service: str | None
     backend: Address | None
-    vips: Sequence[Address]
+    vips: Sequence[Vip]
     sources: Sequence[Prefix]
     config: str
     pin_dir: str
+    forward: Forward | None = None
 
 
 def examine(api: Client, request: Request) -> list[Finding]:
-    if request.vips or request.sources:
+    if request.vips or request.sources or request.forward:
         return in_order(_as_backend(attachment.status(request.pin_dir), request))
     found = _as_balancer(api, request)
     if not (request.service or request.backend):
-        agents = _agents(request.pin_dir, optional=bool(found))
+        agents = _agents(request.pin_dir, optional=bool(found)) or []
         if agents or (not found and host.tunnels(netlink.current_links())):
             found += _as_backend(agents, request)
     return in_order(found or [_no_role(request.config)])
@@ -45,23 +50,29 @@ def _as_balancer(api: Client, request: Request) -> list[Finding]:
         detail, _, cure = str(error).partition("; ")
         return [role, broken(Step.DAEMON, detail, cure or "see its log")]
     before = filters.read(request.pin_dir, status["interface"])
-    found = balancer.examine(api, status, request.service, request.backend)
+    agents = _agents(request.pin_dir, optional=True)
+    found = balancer.examine(api, status, request.service, request.backend, agents)
     after = filters.read(request.pin_dir, status["interface"])
     return [role, *found, *filters.judge(before, after, any_broken(found))]
 
 
 def _as_backend(agents: list[AgentStatus], request: Request) -> list[Finding]:
-    facts = host.read(agents, request.vips, request.sources)
-    return [ok(Step.ROLE, "backend"), *backend.judge(facts)]
+    facts = host.read(agents, request.vips, request.sources, request.forward)
+    found = [ok(Step.ROLE, "backend"), *backend.judge(facts)]
+    if before := backend.refusals(agents):
+        time.sleep(_WATCH_SECONDS)
+        after = backend.refusals(attachment.status(request.pin_dir))
+        found.append(backend.judge_refusals(before, after))
+    return found
 
 
-def _agents(pin_dir: str, optional: bool) -> list[AgentStatus]:
+def _agents(pin_dir: str, optional: bool) -> list[AgentStatus] | None:
     """A member of node.api_group may examine a balancer, though not read the pins."""
     try:
         return attachment.status(pin_dir)
     except LbctlError:
         if optional:
-            return []
+            return None
         raise
 
 

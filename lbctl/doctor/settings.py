@@ -20,9 +20,9 @@ def judge(host: Host) -> Iterator[Finding]:
 
 def _entrances(host: Host) -> list[Link]:
     """The devices on which the kernel sees clients' IPv4 packets arrive."""
-    if host.agents:
+    if host.agents or host.forward == "direct":
         return _facing_balancers(host)
-    devices = tunnels(host.links)
+    devices = tunnels(host.links, host.forward)
     return [d for d in devices if any(inner == 4 for _, inner in TUNNEL_KINDS[d.kind or ""])]
 
 

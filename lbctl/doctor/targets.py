@@ -4,10 +4,13 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
-from lbctl.addresses import Address, parse_address
+from lbctl.addresses import Address, Protocol, parse_address, parse_vip, sample_of
 from lbctl.api.types import BackendStatus, NextHop, ServiceStatus
+from lbctl.config.ports import ends_of, parse_ports
 from lbctl.decide.matching import Frontend
+from lbctl.decide.plan import Forward
 from lbctl.doctor.answers import Heard
 from lbctl.doctor.packets import Exit, Probe, Tunnel
 from lbctl.kernel import netlink
@@ -21,6 +24,14 @@ _USUAL_SIZES = (9000, 4000, 1500, 1492, 1480, 1460, 1450, 1420, 1400, 1300, 1280
 Membership = tuple[ServiceStatus, BackendStatus]
 
 
+class Way(NamedTuple):
+    """A backend is probed once for each manner in which its services forward."""
+
+    backend: Address
+    forward: Forward
+    second_chance: bool
+
+
 @dataclass(frozen=True)
 class Target:
     tunnel: Tunnel
@@ -28,6 +39,12 @@ class Target:
     mtu: int
     frontends: tuple[Frontend, ...]
     own: Mapping[int, Address]  # this balancer's address in each family
+    second_chance: bool = False
+
+    @property
+    def way(self) -> Way:
+        assert self.tunnel.form != "second chance"
+        return Way(self.tunnel.backend, self.tunnel.form, self.second_chance)
 
     @property
     def vips(self) -> list[Address]:
@@ -53,11 +70,13 @@ class Target:
 
     def controls(self) -> list[Probe]:
         """Not for a VIP: the agent leaves these to the host, which then complains of them."""
+        if self.tunnel.form == "direct":
+            return []
         return [probe._replace(tunnel=self.tunnel) for probe in self.plain()[:1]]
 
     def from_own_source(self) -> list[Probe]:
         own = self.own.get(self.tunnel.backend.version, self.tunnel.source)
-        if own == self.tunnel.source:
+        if own == self.tunnel.source or self.tunnel.form == "direct":
             return []
         tunnel = self.tunnel._replace(source=own)
         return [probe._replace(tunnel=tunnel) for probe in self.tunnelled() + self.controls()]
@@ -67,56 +86,71 @@ class Target:
         answered = (p for p in self.tunnelled() if p.kind != "udp" and heard.reached(p))
         return [probe._replace(size=self.mtu) for probe in islice(answered, 1)]
 
+    def with_chance_header(self, heard: Heard) -> list[Probe]:
+        """A probe that was answered, in the header that only an agent opens."""
+        tunnel = self.tunnel._replace(form="second chance")
+        answered = self.full_size(heard) if self.second_chance else []
+        return [probe._replace(tunnel=tunnel, size=0) for probe in answered]
+
     def smaller_sizes(self, heard: Heard) -> list[Probe]:
         lost = [probe for probe in self.full_size(heard) if not heard.settled(probe)]
         return [p._replace(size=size) for p in lost for size in _USUAL_SIZES if size < self.mtu]
 
     def second_round(self, heard: Heard) -> list[Probe]:
         if full_size := self.full_size(heard):
-            return full_size
+            return full_size + self.with_chance_header(heard)
         explained = any(map(heard.settled, self.tunnelled()))
         return self.from_own_source() + ([] if explained else self.controls())
 
 
-def by_backend(services: Iterable[ServiceStatus]) -> dict[Address, list[Membership]]:
+def by_way(services: Iterable[ServiceStatus]) -> dict[Way, list[Membership]]:
     """Each backend's services, those in which it is in trouble first."""
-    found: dict[Address, list[Membership]] = {}
+    found: dict[Way, list[Membership]] = {}
     for service in services:
+        # A daemon of an earlier release has neither key.
+        manner = service.get("forward", "ipip"), bool(service.get("second_chance"))
         for backend in service["backends"]:
-            found.setdefault(parse_address(backend["address"]), []).append((service, backend))
-    return {address: sorted(each, key=_is_well) for address, each in found.items()}
+            way = Way(parse_address(backend["address"]), *manner)
+            found.setdefault(way, []).append((service, backend))
+    return {way: sorted(each, key=_is_well) for way, each in found.items()}
 
 
-def choose(backends: Mapping[Address, Sequence[Membership]]) -> list[Address]:
+def choose(backends: Mapping[Way, Sequence[Membership]]) -> list[Way]:
     if len(backends) <= MOST_BACKENDS:
         return list(backends)
     shuffled = random.sample(list(backends), len(backends))
-    well = [address for address in shuffled if _is_well(backends[address][0])]
-    troubled = [address for address in shuffled if not _is_well(backends[address][0])]
+    well = [way for way in shuffled if _is_well(backends[way][0])]
+    troubled = [way for way in shuffled if not _is_well(backends[way][0])]
     room = MOST_BACKENDS - min(len(well), _SAMPLE_AT_LEAST)
     return (troubled[:room] + well)[:MOST_BACKENDS]
 
 
+def sample_vips(service: ServiceStatus) -> list[Address]:
+    return [sample_of(parse_vip(text)) for text in service["vips"]]
+
+
 def frontends(memberships: Iterable[Membership]) -> Iterator[Frontend]:
     for service, _ in memberships:
-        for port in service["ports"]:
-            for vip in map(parse_address, service["vips"]):
-                yield Frontend(vip, "udp" if service["protocol"] == "udp" else "tcp", port)
+        protocol: Protocol = "udp" if service["protocol"] == "udp" else "tcp"
+        vips = sample_vips(service)
+        for first, last in (ends_of(parse_ports(port)) for port in service["ports"]):
+            yield from (Frontend(vip, protocol, first, last - first) for vip in vips)
 
 
-def aim(memberships: Sequence[Membership], links: dict[int, Link], interface: str) -> Target | None:
+def aim(
+    way: Way, memberships: Sequence[Membership], links: dict[int, Link], interface: str
+) -> Target | None:
     """None if there is no next hop, or no address here that its VIPs could answer."""
-    backend = memberships[0][1]
-    hop = backend["next_hop"]
+    hop = memberships[0][1]["next_hop"]
     if hop["problem"] or not (hop["device"] and hop["mac"] and hop["source"] and hop["mtu"]):
         return None
     own = _own_addresses(hop, links, interface, frozenset(f.vip for f in frontends(memberships)))
     usable = (frontend for frontend in frontends(memberships) if frontend.vip.version in own)
     if not (chosen := tuple(islice(usable, MOST_FRONTENDS))):
         return None
-    tunnel = Tunnel(parse_address(hop["source"]), parse_address(backend["address"]))
+    tunnel = Tunnel(parse_address(hop["source"]), way.backend, way.forward)
     way_out = Exit(hop["device"], netlink.parse_mac(hop["mac"]))
-    return Target(tunnel, way_out, hop["mtu"], chosen, own)
+    return Target(tunnel, way_out, hop["mtu"], chosen, own, way.second_chance)
 
 
 def _own_addresses(

@@ -1,5 +1,6 @@
 """Cases that need what a lab of veths may lack: kernel tunnel devices, and LRO."""
 
+from dataclasses import replace
 from ipaddress import ip_address, ip_network
 
 import pytest
@@ -49,6 +50,26 @@ def tunnelled_host(kind, addresses, everywhere, on_device):
 def test_kernel_tunnels(kind, addresses, everywhere, on_device, expected):
     host = tunnelled_host(kind, addresses, everywhere, on_device)
     assert broken_steps(backend.judge(host)) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "forward", "fou", "works"),
+    [
+        ("gre", None, False, True),
+        ("gre", "gre", False, True),
+        ("gre", "ipip", False, False),
+        ("ipip", "gre", False, False),
+        ("ip6gre", "gre", False, False),
+        ("ipip", "gue", False, False),
+        ("ipip", "gue", True, True),
+        ("dummy", "direct", False, True),
+    ],
+)
+def test_a_kernel_tunnel_must_suit_the_forwarding(kind, forward, fou, works):
+    host = tunnelled_host(kind, (), 0, 0)
+    listeners = host.listeners + [Listener("udp", ip_address(0), 6080)] * fou
+    findings = backend.judge(replace(host, forward=forward, listeners=listeners))
+    assert broken_steps(findings) == (set() if works else {"decapsulation"})
 
 
 def test_lro():
