@@ -34,7 +34,8 @@ def agents_told(backends, vips=(VIP4, VIP6), sources=SOURCES):
 
 def test_a_healthy_site_passes_every_step_and_is_left_as_it_was(lab, balancer, backend):
     state = "ip address; ip route; ip route show cache; ip -6 route show cache; ss -Hltun"
-    before = balancer.sh(state)
+    half_open = "ss -Htn state syn-recv"  # a test that drops answers leaves some behind
+    before, earlier = balancer.sh(state), backend.sh(half_open)
     report = Report(balancer)
     assert not report.broken
     assert report.steps("ok") >= {
@@ -48,7 +49,7 @@ def test_a_healthy_site_passes_every_step_and_is_left_as_it_was(lab, balancer, b
     assert not report.text("route", "warning")
     assert f"{backend.ipv4}, {lab.backends[1].ipv6}: " in report.text("MTU", "ok")
     assert balancer.sh(state) == before
-    assert not backend.sh("ss -Htn state syn-recv")
+    assert set(backend.sh(half_open).split()) <= set(earlier.split())
 
     result = backend.lbctl("doctor")
     assert result.stdout.endswith("Nothing is broken.\n")

@@ -86,6 +86,10 @@ def test_two_balancers_are_each_others_backends(site, extra, family):
         for vip in VIPS:
             assert {echoed(site.client.udp(vip)) for _ in range(20)} == {"lb1", "lb2"}
 
+    if family == "ipv4":
+        report = site.balancers[0].lbctl("doctor", check=False)
+        assert report.stdout.endswith("Nothing is broken.\n"), report.stdout
+
     site.balancers[1].set_healthy(False)
     for both in site.balancers:
         wait_for_serving(both, 1)
