@@ -100,12 +100,12 @@ def checks(site: Site) -> Figures:
         before, cpu, began = scrape(balancer), cpu_seconds(balancer.daemon.pid), time.monotonic()
         time.sleep(20)
         cpu, elapsed = cpu_seconds(balancer.daemon.pid) - cpu, time.monotonic() - began
-        after = scrape(balancer)
+        after, log = scrape(balancer), balancer.log()
     passed = 'lbctl_checks_total{result="pass"}'
     return {
         "checks a second": (after[passed] - before[passed]) / elapsed,
         "cores": cpu / elapsed,
-        "false verdicts": balancer.log().count("is down"),
+        "false verdicts": log.count("is down"),
     }
 
 

@@ -11,12 +11,9 @@ import click
 
 from bench import agent, features, flow_table, katran, meter, traffic
 from bench.meter import EXISTING, Options, Row
-from bench.programs import attached_program
 from bench.traffic import WORKLOADS, Driver
 from lbctl.decide import maglev
 from lbctl.lab.site import Site
-
-__all__ = ["attached_program", "main"]
 
 _ROWS = features.ROWS | agent.ROWS | flow_table.ROWS
 _NAMES = [*WORKLOADS, *_ROWS, "table"]

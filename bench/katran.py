@@ -25,7 +25,9 @@ def load(path: Path, cpu: int, vips: int = traffic.VIPS, flags: int = 0) -> BpfO
     """
     counts = dict.fromkeys(traffic.SERVED, traffic.VIPS) | {(4, traffic.TCP): vips}
     frontends = [(*kind, n + 1) for kind, count in counts.items() for n in range(count)]
-    katran, chance = BpfObject(path, _room_for(len(frontends))), random.Random(1)
+    larger = _room_for(len(frontends))
+    katran, chance = BpfObject(path, larger), random.Random(1)
+    vip_map, all_rings = (larger.get(name) or katran.map(name) for name in ("vip_map", "ch_rings"))
     add_table(katran, cpu)
     katran.map("ctl_array").put(bytes(4), b"\2" * 8)
     reals = {version: _add_reals(katran, version) for version in (4, 6)}
@@ -33,8 +35,8 @@ def load(path: Path, cpu: int, vips: int = traffic.VIPS, flags: int = 0) -> BpfO
     for place, (version, protocol, number) in enumerate(frontends):
         index = place if place < _VIP_NUMBERS else place + _OWN_COUNTERS
         key = struct.pack("!16sHBx", traffic.vip(version, number).packed, traffic.PORT, protocol)
-        katran.map("vip_map").put(key, struct.pack("II", flags, index))
-        _set_ring(katran, index, rings[version][place:] + rings[version][:place])
+        vip_map.put(key, struct.pack("II", flags, index))
+        _set_ring(all_rings, index, rings[version][place:] + rings[version][:place])
     return katran
 
 
@@ -79,8 +81,7 @@ def _add_reals(katran: BpfObject, version: int) -> range:
     return reals
 
 
-def _set_ring(katran: BpfObject, index: int, slots: "array[int]") -> None:
+def _set_ring(rings: Map, index: int, slots: "array[int]") -> None:
     keys = array("I", range(index * _RING, (index + 1) * _RING))
     count = ctypes.byref(ctypes.c_uint32(_RING))
-    with katran.map("ch_rings") as rings:
-        libbpf.call("bpf_map_update_batch", rings.fd, keys.tobytes(), slots.tobytes(), count, None)
+    libbpf.call("bpf_map_update_batch", rings.fd, keys.tobytes(), slots.tobytes(), count, None)
