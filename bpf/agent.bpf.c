@@ -15,6 +15,8 @@ OUTLINE int give_second_chance(struct xdp_md *ctx, const struct tunnel *tunnel)
 	                          .last = tunnel->chance.next == tunnel->chance.count};
 	int ownership = ownership_of(ctx, asked);
 
+	if (asked->tcp.flags & TCP_SYN)
+		note_shim(tunnel->vip, settings.chance_bytes);
 	if (ownership == OWNED) {
 		if (tunnel->chance.next)
 			count(AGENT_RELAYED_HERE);
@@ -38,24 +40,22 @@ INLINE enum agent_counter receive(struct xdp_md *ctx, u32 link_bytes, u16 type)
 	struct tunnel tunnel = {.link_bytes = link_bytes};
 	enum agent_counter verdict = AGENT_PASSED;
 	u8 version = 0;
-	u32 vip;
 
 	if (type == ETHERTYPE_IPV4)
 		verdict = read_outer(ctx, false, &tunnel, &version);
 	else if (type == ETHERTYPE_IPV6)
 		verdict = read_outer(ctx, true, &tunnel, &version);
 	if (verdict != AGENT_OPENED ||
-	    (verdict = read_inner(ctx, &tunnel, version, &vip)) != AGENT_OPENED)
+	    (verdict = read_inner(ctx, &tunnel, version)) != AGENT_OPENED)
 		return verdict;
 
 	if (tunnel.marked) {
 		struct tunnel copy = tunnel; // so that `tunnel` may stay in registers
 
-		note_shim(vip, settings.chance_bytes);
 		if ((verdict = give_second_chance(ctx, &copy)) != AGENT_OPENED)
 			return verdict;
 	} else if (tunnel.inner != tunnel.shim) {
-		note_shim(vip, tunnel.inner - tunnel.shim);
+		note_shim(tunnel.vip, tunnel.inner - tunnel.shim);
 	}
 	return unwrap(ctx, &tunnel);
 }

@@ -77,24 +77,14 @@ INLINE void count(enum agent_counter counter)
 		own->counts[bounded(counter, AGENT_COUNTERS)]++;
 }
 
-OUTLINE u32 look_up_ipv4(u32 at, u32 entries, u32 address)
-{
-	struct span_key key = address_key(address, 0);
-
-	return search_spans(state.spans, AGENT_SPAN_BYTES, at, entries, &key, false);
-}
-
-OUTLINE u32 look_up_ipv6(u32 at, u32 entries, u64 first, u64 second)
-{
-	struct span_key key = address_key(first, second);
-
-	return search_spans(state.spans, AGENT_SPAN_BYTES, at, entries, &key, true);
-}
-
 INLINE u32 look_up(const volatile struct span_list lists[2], const void *address, bool ipv6)
 {
 	const u64 *words = address;
+	struct span_key key =
+	        ipv6 ? address_key(words[0], words[1]) : address_key(*(const u32 *)address, 0);
 
-	return ipv6 ? look_up_ipv6(lists[1].at, lists[1].count, words[0], words[1])
-	            : look_up_ipv4(lists[0].at, lists[0].count, *(const u32 *)address);
+	return ipv6 ? search_spans(state.spans, AGENT_SPAN_BYTES, lists[1].at, lists[1].count, &key,
+	                           true)
+	            : search_spans(state.spans, AGENT_SPAN_BYTES, lists[0].at, lists[0].count, &key,
+	                           false);
 }

@@ -3,7 +3,7 @@
 #include "general.h"
 
 // The features that have a say in every packet, and not only in a flow's first.
-#define EVERY_PACKET_FEATURES (FEATURE_ACCESS | FEATURE_HISTORY | FEATURE_QUIC | FEATURE_NO_LOOKUP)
+#define EVERY_PACKET_FEATURES (FEATURE_NEW_LISTS | FEATURE_QUIC | FEATURE_NO_LOOKUP)
 
 INLINE bool encapsulate(struct xdp_md *ctx, const struct member *member, bool ipv6,
                         const struct inner *inner)
@@ -40,16 +40,19 @@ INLINE int balance_plain(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	u32 service = find_exact(index, &packet.flow);
 	if (!service && !ranges_of(index)->ports)
 		return finish(count, VERDICT_PASSED, XDP_PASS);
-	u32 features = features_of(service), id;
-	if (unlikely(!service || features & EVERY_PACKET_FEATURES))
-		return balance_any(ctx, plain, service, 0);
+	if (unlikely(!service))
+		return balance_any(ctx, plain, 0, 0);
 
-	if (likely(!(packet.tcp_flags & TCP_SYN))) {
-		id = follow_quickly(service, &packet.flow, packet.tcp_flags, count);
-		if (likely(id))
-			count->events[EVENT_FLOW_HIT]++;
-	} else {
-		id = features ? 0 : place_in_flood(service, &packet.flow, count);
+	u32 features = features_of(service), id;
+	if (unlikely(features & EVERY_PACKET_FEATURES || packet.tcp_flags & TCP_SYN)) {
+		id = choose_by_hash(service, features, &packet.flow, packet.tcp_flags & TCP_SYN,
+		                    count);
+	} else if (likely(id = follow_quickly(service, features, &packet.flow, packet.tcp_flags,
+	                                      count))) {
+		count->events[EVENT_FLOW_HIT]++;
+		if (unlikely(features & FEATURE_HISTORY) &&
+		    (features != FEATURE_HISTORY || !is_sole_owner(id, service, &packet.flow)))
+			return balance_any(ctx, plain, service, id);
 	}
 	if (unlikely(!id))
 		return balance_any(ctx, plain, service, 0);

@@ -34,23 +34,53 @@ INLINE void consider(struct scratch *own, u32 id)
 	list->has_chosen |= id == own->decision.member;
 }
 
+// One slot of a history.
+struct row {
+	const struct chunk *chunk; // null if there is no history
+	u32 ids;                   // offsets in it
+	u32 indices;
+	u32 depth;
+};
+
+INLINE struct row row_of(const struct decision *decision)
+{
+	u32 place = READ_ONCE(policy_of(decision->service)->history);
+	struct row row = {chunk_of(place)};
+
+	if (!row.chunk)
+		return row;
+	const struct history *history = in_chunk(row.chunk, place * TABLE_ALIGNMENT);
+	u32 slot = slot_of(maglev_hash(decision, history->header.seed), history->slots);
+
+	row.depth = history->depth;
+	row.ids = place * TABLE_ALIGNMENT + sizeof(*history);
+	row.indices = row.ids + history->owners * sizeof(u32) + slot * row.depth * sizeof(u16);
+	return row;
+}
+
+INLINE u32 owner_in(const struct row *row, u32 rank)
+{
+	u16 index = *(const u16 *)in_chunk(row->chunk, row->indices + rank * sizeof(u16));
+
+	return *(const u32 *)in_chunk(row->chunk, row->ids + index * sizeof(u32));
+}
+
+// Most slots have not moved, and their packets need no list.
+INLINE bool is_sole_owner(u32 id, u32 service, const struct flow *flow)
+{
+	struct row row = row_of(&(struct decision){.flow = *flow, .service = service});
+
+	return row.chunk && owner_in(&row, 0) == id && (row.depth == 1 || !owner_in(&row, 1));
+}
+
 // Fills the pool with the owners of the flow's slot, but for `one` and `other`.
 INLINE void gather_owners(struct scratch *own, u32 one, u32 other)
 {
-	u32 place = READ_ONCE(policy_of(own->decision.service)->history);
-	const struct chunk *chunk = chunk_of(place);
-
-	if (!chunk)
-		return;
-	const struct history *history = in_chunk(chunk, place * TABLE_ALIGNMENT);
-	u32 slot = slot_of(maglev_hash(&own->decision, history->header.seed), history->slots);
-	u32 ids = place * TABLE_ALIGNMENT + sizeof(*history), depth = history->depth;
-	u32 row = ids + history->owners * sizeof(u32) + slot * depth * sizeof(u16);
+	struct row row = row_of(&own->decision);
 
 #pragma nounroll
-	for (u32 rank = 0; rank < MAX_DEPTH && rank < depth; rank++) {
-		u16 index = *(const u16 *)in_chunk(chunk, row + rank * sizeof(u16));
-		u32 id = *(const u32 *)in_chunk(chunk, ids + index * sizeof(u32));
+	for (u32 rank = 0; row.chunk && rank < MAX_DEPTH && rank < row.depth; rank++) {
+		u32 id = owner_in(&row, rank);
 
 		if (id && id != one && id != other)
 			own->candidates.pool[bounded(own->candidates.pooled++, POOL_SLOTS)] = id;

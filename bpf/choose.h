@@ -57,16 +57,23 @@ INLINE enum verdict place_flow(struct decision *decision, u32 named, struct coun
 	return VERDICT_FORWARDED;
 }
 
-// What place_flow() does with a SYN in a flood, for a service with no features. Else it returns
-// zero.
-INLINE u32 place_in_flood(u32 service, const struct flow *flow, struct counters *count)
+// What choose_member() does where it has no use for the connection table: for a stateless service,
+// and with a SYN in a flood. In any other case it returns zero.
+INLINE u32 choose_by_hash(u32 service, u32 features, const struct flow *flow, bool syn,
+                          struct counters *count)
 {
-	struct decision decision = {.flow = *flow, .service = service};
-	u32 member = may_skip_table(service, clock_now(), count) ? maglev_member(&decision) : 0;
+	const u32 stateless = FEATURE_NO_LOOKUP | FEATURE_NO_INSERT;
+	struct decision decision = {
+	        .flow = *flow, .service = service, .features = features & HASH_FEATURES};
 
-	if (member) {
+	features &= ~HASH_FEATURES;
+	if (features ? features != stateless : !may_skip_table(service, clock_now(), count))
+		return 0;
+	u32 member = maglev_member(&decision);
+
+	if (member && syn) {
 		count->events[EVENT_FLOW_MISS]++;
-		count->events[EVENT_SYN_NOT_REMEMBERED]++;
+		count->events[EVENT_SYN_NOT_REMEMBERED] += !features;
 		count->services[bounded(service, SERVICE_IDS)].flows++;
 	}
 	return member;

@@ -161,6 +161,7 @@ enum feature {
 	FEATURE_FORMER_HASH = 1 << 10,
 	FEATURE_FORMER_SOURCE = 1 << 11,
 	FEATURE_FORMER_PORT = 1 << 12,
+	FEATURE_NEW_LISTS = 1 << 13, // entries may have been let in by the former ones
 };
 
 enum access {

@@ -5,6 +5,8 @@
 #include "decision.h"
 #include "xxh64.h"
 
+#define HASH_FEATURES (FEATURE_HASH_SOURCE | FEATURE_HASH_PORT)
+
 INLINE u32 slot_of(u32 hash, u32 slots)
 {
 	return (u64)hash * slots >> 32;

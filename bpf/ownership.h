@@ -2,7 +2,8 @@
 #pragma once
 
 #include "agent_state.h"
-#include "parse.h"
+#include "plain.h"
+#include "tunnel.h"
 
 #define ISN_WINDOW (1 << 20)                // TCP Fast Open may send data before the handshake ends
 #define HOLD_GAP_NANOSECONDS 30000000000ULL // after such a silence, a hold begins anew
@@ -57,6 +58,24 @@ struct {
 	MAP_TYPE(key, u32);
 	MAP_TYPE(value, struct inquiry);
 } inquiries SEC(".maps");
+
+// What read_connection() does, with no call, for a TCP segment under a bare IP header.
+INLINE bool read_plain_segment(struct xdp_md *ctx, struct inquiry *asked, bool ipv6)
+{
+	void *ip = frame_start(ctx) + bounded(asked->packet.start, MAX_TUNNEL_BYTES);
+	struct plain_packet plain = {};
+	struct tcp *tcp = ip + ip_header_bytes(ipv6);
+
+	if ((void *)(tcp + 1) > frame_end(ctx) ||
+	    !(ipv6 ? parse_plain_ipv6(ip, &plain) : parse_plain_ipv4(ip, &plain)) ||
+	    plain.flow.protocol != PROTOCOL_TCP)
+		return false;
+	asked->packet.protocol = PROTOCOL_TCP;
+	asked->tcp = *tcp;
+	asked->connection =
+	        (struct connection){plain.flow.client, plain.flow.vip, tcp->ports, ipv6};
+	return true;
+}
 
 // Returns false if the packet belongs to no connection that could be looked up.
 OUTLINE int read_connection(struct xdp_md *ctx, struct inquiry *asked)
@@ -146,9 +165,12 @@ OUTLINE int is_connected(struct xdp_md *ctx, const struct connection *connection
 }
 
 // `asked` has the packet's start and family, and `last`.
-OUTLINE int ownership_of(struct xdp_md *ctx, struct inquiry *asked)
+INLINE enum ownership ownership_of(struct xdp_md *ctx, struct inquiry *asked)
 {
-	if (!asked || !read_connection(ctx, asked) || asked->tcp.flags & TCP_SYN)
+	bool plain = asked->packet.ipv6 ? read_plain_segment(ctx, asked, true)
+	                                : read_plain_segment(ctx, asked, false);
+
+	if (!(plain || read_connection(ctx, asked)) || asked->tcp.flags & TCP_SYN)
 		return OWNED;
 	bool udp = asked->packet.protocol == PROTOCOL_UDP, owns = false;
 

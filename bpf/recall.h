@@ -77,7 +77,7 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 // Returns the member of a flow's entry, and keeps the entry alive; or zero if it may not be
 // followed.
 INLINE u32 follow_entry(struct flow_entry *entry, u64 detail, u32 service, const struct flow *flow,
-                        u8 tcp_flags, struct counters *count)
+                        u8 tcp_flags, bool only_if_no_news, struct counters *count)
 {
 	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
 	u32 mark = detail >> STATE_SHIFT;
@@ -89,7 +89,7 @@ INLINE u32 follow_entry(struct flow_entry *entry, u64 detail, u32 service, const
 		return 0;
 	OPAQUE(news);
 	if (unlikely(news)) {
-		if (entry_expired(detail, timeouts_of(flow), now))
+		if (only_if_no_news || entry_expired(detail, timeouts_of(flow), now))
 			return 0;
 		if (unlikely(entry_state(detail) == FLOW_FRESH) && tcp_flags == TCP_ACK)
 			count->flood_score -= FLOOD_EVICTION + 1;
@@ -99,8 +99,9 @@ INLINE u32 follow_entry(struct flow_entry *entry, u64 detail, u32 service, const
 	return entry_member(detail);
 }
 
-// Finds nearly every flow that follow_flow() does, by looking in one place.
-INLINE u32 follow_quickly(u32 service, const struct flow *flow, u8 tcp_flags,
+// Finds nearly every flow that follow_flow() does, by looking in one place. A service's lists of
+// clients are searched only for a packet with news, so about once in a tick for each flow.
+INLINE u32 follow_quickly(u32 service, u32 features, const struct flow *flow, u8 tcp_flags,
                           struct counters *count)
 {
 	u64 hash = flow_hash(flow, &state.secret);
@@ -113,7 +114,7 @@ INLINE u32 follow_quickly(u32 service, const struct flow *flow, u8 tcp_flags,
 
 	return unlikely(!detail) ? 0
 	                         : follow_entry(&bucket->entries[way], detail, service, flow,
-	                                        tcp_flags, count);
+	                                        tcp_flags, features & FEATURE_ACCESS, count);
 }
 
 INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
@@ -122,7 +123,7 @@ INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struc
 
 	if (!at.entry)
 		return 0;
-	u32 member = follow_entry(at.entry, at.detail, service, flow, tcp_flags, count);
+	u32 member = follow_entry(at.entry, at.detail, service, flow, tcp_flags, false, count);
 
 	if (!member && !entry_expired(at.detail, timeouts_of(flow), clock_now()))
 		count->events[EVENT_FLOW_MOVED]++;

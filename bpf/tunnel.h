@@ -10,6 +10,7 @@
 #define IPV6_MARK (1 << 19)      // a bit of the flow label
 
 #define MAX_CANDIDATES 8
+#define MAX_TUNNEL_BYTES 256 // of all the headers before a client's packet
 
 // GUE reads the top two bits as its variant 2, which it must drop. The rest is the version.
 #define CHANCE_VERSION 0x81

@@ -7,7 +7,6 @@
 #define ECN_BITS 0x03
 #define ECN_CONGESTED 0x03
 #define GUE_VARIANT_SHIFT 6
-#define MAX_TUNNEL_BYTES 256 // of all the headers
 
 struct tunnel {
 	u32 link_bytes;
@@ -15,6 +14,7 @@ struct tunnel {
 	u32 inner; // the client's packet,
 	u32 end;   // and the end, as the outer header states it
 	struct chance chance;
+	u32 vip; // its number
 	u8 traffic_class;
 	bool ipv6;
 	bool inner_ipv6;
@@ -100,11 +100,14 @@ INLINE enum agent_counter read_outer(struct xdp_md *ctx, bool ipv6, struct tunne
 	tunnel->end = ipv6 ? tunnel->shim + swap16(ip6->payload_length)
 	                   : tunnel->link_bytes + swap16(ip4->length);
 	tunnel->traffic_class = ipv6 ? ipv6_traffic_class(ip6) : ip4->traffic_class;
-	return plain && tunnel->end <= bpf_xdp_get_buff_len(ctx) ? verdict : AGENT_MALFORMED;
+	bool whole =
+	        tunnel->end <= end - frame_start(ctx) || tunnel->end <= bpf_xdp_get_buff_len(ctx);
+
+	return plain && whole ? verdict : AGENT_MALFORMED;
 }
 
-// Checks the client's packet, and returns in `vip` the number of its VIP.
-INLINE enum agent_counter read_inner(struct xdp_md *ctx, struct tunnel *tunnel, u8 stated, u32 *vip)
+// Checks the client's packet, and finds its VIP.
+INLINE enum agent_counter read_inner(struct xdp_md *ctx, struct tunnel *tunnel, u8 stated)
 {
 	void *ip = frame_start(ctx) + bounded(tunnel->inner, MAX_TUNNEL_BYTES);
 	const struct ipv4 *ip4 = ip;
@@ -128,7 +131,7 @@ INLINE enum agent_counter read_inner(struct xdp_md *ctx, struct tunnel *tunnel, 
 	    length < IPV4_BYTES)
 		return AGENT_MALFORMED;
 	tunnel->inner_ipv6 = version == 6;
-	*vip = number - 1;
+	tunnel->vip = number - 1;
 	return number ? AGENT_OPENED : AGENT_UNKNOWN_VIP;
 }
 

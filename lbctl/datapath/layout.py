@@ -100,6 +100,7 @@ class Feature(IntFlag):
     FORMER_HASH = 1 << 10
     FORMER_SOURCE = 1 << 11
     FORMER_PORT = 1 << 12
+    NEW_LISTS = 1 << 13
 
 
 class FlowState(IntEnum):

@@ -32,7 +32,7 @@ class Policies:
         self._state, self._chunks = maps.state, chunks
         self._tables = words(maps.state.tables)
         self._lineages: dict[int, Lineage] = {}
-        self._quiet: set[int] = set()
+        self._ending: dict[int, Feature] = {}  # what the last sweep found to be over
 
     def stage(self, service: int, plan: ServicePlan, ids: Ids, new: bool, loops: bool) -> Draft:
         """`loops` says that a backend may be a balancer that sends the packet back."""
@@ -41,40 +41,49 @@ class Policies:
             self._lineages.pop(service, None)
         if plan.policy == Policy() and not self._state.features[service]:
             return Draft(table)
-        features = _features(plan, loops)
+        features, policy = _features(plan, loops), self._stage_policy(service, plan, ids)
         if not new:
             features = self._after_the_present(service, features, plan.protocol == "tcp")
-        return Draft(table, features, self._stage_policy(service, plan, ids))
+            relisted = bytes(policy.access) != bytes(self._state.policies[service].access)
+            if plan.policy.access and (
+                relisted or self._state.features[service] & Feature.NEW_LISTS
+            ):
+                features |= Feature.NEW_LISTS
+        return Draft(table, features, policy)
 
     def publish(self, service: int, draft: Draft) -> None:
         """The history comes before the table that makes it necessary."""
         rehashed = self._publish_policy(service, draft)
         if self._chunks.publish(self._tables, service, draft.table) or rehashed:
             self._state.changed_at[service] = time.monotonic_ns()  # see bpf/flood.h
-        self._quiet.discard(service)
+        self._ending.pop(service, None)
 
     def withdraw(self, service: int) -> None:
         self._lineages.pop(service, None)
         self.publish(service, Draft())
 
     def settle(self, plans: Mapping[int, ServicePlan], open_flows: Callable[[int], int]) -> None:
-        """Ends the allowances made for flows from before a change of mode. Call it after a sweep.
-        It takes two that find no flow, since one that was being opened is not counted."""
-        state, quiet = self._state, set()
-        longest_idle = (
-            state.settings.timeouts[0][layout.FlowState.ESTABLISHED] * layout.TICK_SECONDS
-        )
+        """Ends the allowances made for flows from before a change. Call it after each sweep. It
+        takes two in a row: a flow that is being opened is not counted, and every entry must have
+        been refreshed under new lists."""
+        before, self._ending = self._ending, {}
         for service, plan in plans.items():
-            features = Feature(state.features[service])
-            if features & _FORMER:
-                if time.monotonic() - state.changed_at[service] / 1e9 > longest_idle:
-                    stateless = Feature.NO_INSERT if plan.policy.stateless else 0
-                    state.features[service] = features & ~_FORMER | stateless
-            elif features & _STATELESS == Feature.NO_INSERT and not open_flows(service):
-                quiet.add(service)
-                if service in self._quiet:
-                    state.features[service] = features | Feature.NO_LOOKUP
-        self._quiet = quiet
+            if features := Feature(self._state.features[service]):
+                due = self._ending[service] = self._due(service, features, plan, open_flows)
+                self._state.features[service] = features ^ (due & before.get(service, 0))
+
+    def _due(
+        self, service: int, features: Feature, plan: ServicePlan, open_flows: Callable[[int], int]
+    ) -> Feature:
+        """The flags that may now be flipped."""
+        due, state = features & Feature.NEW_LISTS, self._state
+        if features & _FORMER:
+            ticks = state.settings.timeouts[0][layout.FlowState.ESTABLISHED]
+            if time.monotonic() - state.changed_at[service] / 1e9 > ticks * layout.TICK_SECONDS:
+                due |= features & _FORMER | Feature.NO_INSERT * plan.policy.stateless
+        elif features & _STATELESS == Feature.NO_INSERT and not open_flows(service):
+            due |= Feature.NO_LOOKUP
+        return due
 
     def _publish_policy(self, service: int, draft: Draft) -> bool:
         """A feature is switched on after what it needs is there, and off before that goes.

@@ -204,11 +204,15 @@ def test_lists_of_100_000_prefixes(rig, version):
 
 def test_the_longest_prefix_decides_also_for_open_flows_but_not_for_errors(rig):
     web(rig)
-    assert outcome(rig, quick("10.1.0.1", 9)) == "forwarded"
+    assert [outcome(rig, quick("10.1.0.1", 9)) for _ in range(2)] == ["forwarded"] * 2
     web(rig, 'allow = ["10.0.0.0/8", "10.1.2.3"]\ndeny = "10.1.0.0/16"')
     clients = ["10.0.0.1", "10.1.0.1", "10.1.2.3", "11.0.0.1", CLIENT[6]]
     expected = ["forwarded", "drop_denied", "forwarded", "drop_not_allowed", "drop_not_allowed"]
     assert [outcome(rig, quick(client, 9)) for client in clients] == expected
+    rig.skip_time(2)
+    for _ in range(2):
+        rig.sweep()
+    assert [outcome(rig, quick(client, 9)) for client in clients * 3] == expected * 3
     quote = IP(src=VIP[4], dst="10.0.0.1") / tcp(9, sport=80)
     assert outcome(rig, arriving(ip(4, "11.0.0.1") / ICMP(type=3, code=4) / quote)) == "forwarded"
 
