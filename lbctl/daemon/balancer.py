@@ -3,30 +3,27 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
-from lbctl.config.service import Service, same
 from lbctl.daemon import access, probing
 from lbctl.daemon.announcer import Announcer
+from lbctl.daemon.decisions import Decisions
 from lbctl.daemon.network import Network, log_changes
 from lbctl.daemon.path_mtu import PathMtus
-from lbctl.daemon.store import Memory, Store
+from lbctl.daemon.store import Store
 from lbctl.daemon.worker import Worker
 from lbctl.datapath import programs
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
-from lbctl.decide.history import History
-from lbctl.decide.membership import GoodSet, Membership, decide, with_history
+from lbctl.decide.membership import Membership
 from lbctl.decide.plan import ServicePlan
 from lbctl.decide.routes import Readiness
 from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
-from lbctl.fleet.past import Own, Past
-from lbctl.health.monitor import Monitor, Standings
+from lbctl.health.monitor import Monitor
 from lbctl.health.target import Target
 from lbctl.health.watch import Watch
 from lbctl.kernel import netlink
@@ -54,18 +51,13 @@ class Balancer:
         self.monitor = Monitor(
             self._aim, self.touch, {n: m.standings for n, m in remembered.items()}
         )
-        self.memberships: dict[str, Membership] = {}
+        self.decisions = Decisions(self.monitor, remembered, self.touch)
+        self.memberships: Mapping[str, Membership] = self.decisions.memberships
         self.hops: Mapping[Address, Hop] = {}
         self.interface: Link | None = None
         self.mode: Mode | None = None
         self.write_failure: str | None = None
-        self.unsaved: set[str] = set(remembered)
-        self.has_unsaved = asyncio.Event()
-        self._good: dict[str, GoodSet] = {name: m.good for name, m in remembered.items()}
-        self._histories = {name: m.history for name, m in remembered.items() if m.history}
-        self.past: Past | None = None  # in a fleet
         self._readiness: dict[str, Readiness] = {}
-        self._reviews: dict[str, asyncio.TimerHandle] = {}
         self._dirty: set[str] = set()
         self._wake = asyncio.Event()
 
@@ -83,42 +75,10 @@ class Balancer:
             return f"the XDP program is no longer attached to {name}; run: lbctl reload"
         return None if self.interface.up else f"{name} is down"
 
-    def preview(self, config: Config) -> tuple[dict[str, Standings], dict[str, Membership]]:
+    async def preview(self, config: Config) -> dict[str, Membership]:
         """The decisions for the services that a configuration would change."""
-        return self._decisions(self.discovery.merge(config).running)
-
-    def _decisions(self, config: Config) -> tuple[dict[str, Standings], dict[str, Membership]]:
-        old, now = self.config, time.time()
-        leaving = {
-            frontend: name
-            for name in old.services.keys() - config.services.keys()
-            for frontend in old.services[name].frontends
-        }
-        current = old.services if self.memberships else {}  # nothing is, until the first change
-        reseeded = old.node.hash_seed != config.node.hash_seed
-        standings, decided = {}, {}
-        for name, service in config.services.items():
-            if not reseeded and same(service, current.get(name)):
-                continue
-            renamed = (leaving[key] for key in service.frontends if key in leaving)
-            former = name if name in current else next(renamed, name)
-            standings[name] = self.monitor.standings(name, service, former)
-            decided[name] = self._decide(former, service, standings[name], config, now)
-        return standings, decided
-
-    def _decide(
-        self, name: str, service: Service, standings: Standings, config: Config, now: float
-    ) -> Membership:
-        decided = decide(service, standings, self._good.get(name, {}), config.node.hash_seed, now)
-        if not service.second_chance:
-            return decided
-        before = self._histories.get(name)
-        if not before and name in self.memberships:  # it is being switched on
-            before = History.of(self.memberships[name].plan, now)
-        past = self.past
-        return with_history(
-            service, decided, before, now, lambda basis: past.of(name, basis) if past else ()
-        )
+        running = self.discovery.merge(config).running
+        return (await self.decisions.make(running, self.decisions.changed(self.config, running)))[1]
 
     def vet(self, config: Config) -> Link:
         """Returns the interface, or raises if this host cannot run the configuration."""
@@ -149,7 +109,8 @@ class Balancer:
             await self.network.track(config, config.backend_addresses.union(self.hops))
             interface = None if services_only else self.vet(declared)
             async with self.lock:
-                standings, decided = self._decisions(config)
+                changed = self.decisions.changed(self.config, config)
+                standings, decided = await self.decisions.make(config, changed)
                 plans = self._plans(config, decided)
                 await self._reroute()
                 if services_only:
@@ -206,22 +167,6 @@ class Balancer:
         yield from (self.obstacle, *self.node_obstacles.values(), self.write_failure)
         yield from self.discovery.warnings()
 
-    def memory_of(self, name: str) -> Memory | None:
-        service = self.config.services.get(name)
-        if not service or not (service.check or service.slow_start or service.second_chance):
-            return None
-        return Memory(
-            self.monitor.standings(name, service), self._good[name], self._histories.get(name)
-        )
-
-    def histories(self) -> Own:
-        services = self.config.services
-        return {
-            n: (h, services[n].second_chance_history)
-            for n, h in self._histories.items()
-            if n in services
-        }
-
     def _adopted(self, name: str) -> Iterable[Address]:
         members = self.datapath.writer.members
         return (
@@ -243,13 +188,7 @@ class Balancer:
 
     async def _redecide(self) -> None:
         names, self._dirty = self._dirty & self.memberships.keys(), set()
-        now, decided = time.time(), {}
-        for name in names:
-            service = self.config.services[name]
-            standings = self.monitor.standings(name, service)
-            decided[name] = self._decide(name, service, standings, self.config, now)
-            if len(decided) % 16 == 0:
-                await asyncio.sleep(0)  # a backend of every service has changed; let probes run
+        _, decided = await self.decisions.make(self.config, zip(names, names, strict=True))
         try:
             if any(new.plan != self.memberships[name].plan for name, new in decided.items()):
                 plans = self._plans(self.config, decided)
@@ -267,32 +206,10 @@ class Balancer:
         return {n: (decided.get(n) or self.memberships[n]).plan for n in config.services}
 
     def _commit(self, decided: Mapping[str, Membership], gone: set[str]) -> None:
+        self.decisions.commit(decided, gone)
+        self._readiness.update({name: self._ready(name) for name in decided})
         for name in gone:
-            del self.memberships[name], self._readiness[name], self._good[name]
-            self._histories.pop(name, None)
-        for name, membership in decided.items():
-            _log_condition(name, self.memberships.get(name), membership)
-            self.memberships[name], self._good[name] = membership, membership.good
-            self._readiness[name] = self._ready(name)
-            self._note_history(name, membership.history)
-            self._review(name, membership.review_at)
-        self.unsaved.update(decided, gone)
-        if self.unsaved:
-            self.has_unsaved.set()
-
-    def _note_history(self, name: str, history: History | None) -> None:
-        before = self._histories.pop(name, None)
-        if history:
-            self._histories[name] = history
-            if self.past and history is not before:
-                self.past.stale.set()
-
-    def _review(self, name: str, at: float | None) -> None:
-        if timer := self._reviews.pop(name, None):
-            timer.cancel()
-        if at:
-            delay = max(0.001, at - time.time())
-            self._reviews[name] = asyncio.get_running_loop().call_later(delay, self.touch, [name])
+            del self._readiness[name]
 
     def _ready(self, name: str) -> Readiness:
         service, membership = self.config.services[name], self.memberships[name]
@@ -312,10 +229,3 @@ class Balancer:
     def _aim(self, watch: Watch, vip: Address) -> Target:
         service, members = self.config.services[watch.services[0]], self.datapath.writer.members
         return probing.aim(watch, vip, self.interface, service, self.hops, self.network, members)
-
-
-def _log_condition(name: str, old: Membership | None, new: Membership) -> None:
-    if new.condition != (old.condition if old else "healthy") and new.condition != "starting":
-        level = logging.INFO if new.condition == "healthy" else logging.WARNING
-        extra = {"kind": "service", "fields": {"service": name, "condition": new.condition}}
-        log.log(level, "service %s is %s: %s", name, new.condition, new.reason, extra=extra)

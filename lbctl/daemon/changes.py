@@ -212,7 +212,7 @@ class Changes:
         """Working out the shares builds every table twice more, so only a dry run does."""
         balancer = self._balancer
         old, current = balancer.declared, dict(balancer.memberships)
-        decided = balancer.preview(config)[1] if with_shares else {}
+        decided = await balancer.preview(config) if with_shares else {}
         reseeded = old.node.hash_seed != config.node.hash_seed
 
         def describe(name: str) -> ServiceChange:

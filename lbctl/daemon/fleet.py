@@ -83,7 +83,7 @@ class Fleet:
         """A balancer that is only restarting leaves its keys for the next daemon."""
         member, running, self.member = self.member, self._running, None
         if member and running:
-            self._balancer.past = None
+            self._balancer.decisions.past = None
             running.cancel()
             await asyncio.wait([running])
             if parting:

@@ -47,13 +47,15 @@ class Member:
         self.services = SharedServices(self.contact, held, changes)
         self.jury = Jury(self.contact, balancer.monitor, self._withdraw)
         self.tally = Tally(self.contact, self._count)
-        self._past = Past(self.contact, balancer.histories, balancer.touch)
+        self._past = Past(
+            self.contact, lambda: balancer.decisions.histories(balancer.config), balancer.touch
+        )
         self._drains = 0  # under way
         self._tables_due: float | None = None
         self._lost: bool | None = None
 
     async def run(self) -> None:
-        contact, self._balancer.past = self.contact, self._past
+        contact, self._balancer.decisions.past = self.contact, self._past
         async with asyncio.TaskGroup() as group:
             for job in (self._report(), contact.mirror.run(), contact.presence.run()):
                 group.create_task(job)

@@ -85,23 +85,23 @@ class Upkeep:
 
     async def save(self) -> None:
         while True:
-            await self._balancer.has_unsaved.wait()
+            await self._balancer.decisions.has_unsaved.wait()
             await self.save_now()
             await asyncio.sleep(5 if self.save_failure else 0.05)
 
     async def save_now(self) -> None:
-        balancer = self._balancer
-        names, balancer.unsaved = balancer.unsaved, set()
-        balancer.has_unsaved.clear()
+        balancer, decisions = self._balancer, self._balancer.decisions
+        names, decisions.unsaved = decisions.unsaved, set()
+        decisions.has_unsaved.clear()
         try:
-            memories = {name: balancer.memory_of(name) for name in names}
+            memories = {name: decisions.memory_of(balancer.config, name) for name in names}
             await self._saver.run(balancer.store.save_services, memories)
         except (LbctlError, OSError) as error:
             if not self.save_failure:
                 log.error("health will not survive a restart: %s", error)
             self.save_failure = f"health will not survive a restart: {error}"
-            balancer.unsaved |= names
-            balancer.has_unsaved.set()
+            decisions.unsaved |= names
+            decisions.has_unsaved.set()
         else:
             self.save_failure = None
 
