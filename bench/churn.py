@@ -43,7 +43,7 @@ remote_as = 65000
 """
 T = TypeVar("T")
 _VIPS = VIP4, VIP6
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS = 5  # a connection that stalls for longer counts as broken
 _RENEWED = 0.05  # the share of the connections that is closed and opened anew at each step
 
 
@@ -156,9 +156,13 @@ class _Traffic:
         for _ in range(int(len(whole) * _RENEWED)):
             whole.pop()[0].close()
         for number in range(len(whole), self._wanted):
-            connection = self._client.connect(_VIPS[number % 2], _PATIENCE_SECONDS)
-            whole.append((connection, connection.backend()))
             self.tally["long_lived"] += 1
+            try:
+                connection = self._client.connect(_VIPS[number % 2], _PATIENCE_SECONDS)
+            except OSError:
+                self.tally["broken"] += 1
+            else:
+                whole.append((connection, connection.backend()))
         self._open = whole
 
     def _stream(self) -> None:
@@ -208,9 +212,10 @@ def run(
 @click.option("--connections", default=1000)
 @click.option("--seed", default=1)
 def main(steps: int, connections: int, seed: int) -> None:
-    results = [run(second_chance, steps, connections, seed) for second_chance in (True, False)]
-    for result in results:
-        click.echo(json.dumps(result))
+    results = []
+    for second_chance in (True, False):
+        results.append(run(second_chance, steps, connections, seed))
+        click.echo(json.dumps(results[-1]))
     if results[0]["broken"] or results[0]["short_failed"] or not results[1]["broken"]:
         raise click.ClickException("connections must break without second chance, and only without")
 

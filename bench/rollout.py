@@ -36,7 +36,8 @@ class _Connection:
 
 
 class _Site:
-    def __init__(self, balancers: int, backends: int, seed: int) -> None:
+    def __init__(self, balancers: int, backends: int, seed: int, slots: int) -> None:
+        self._slots = slots
         self.chance = random.Random(seed)
         self.backends = [ip_address("10.0.0.1") + n for n in range(backends)]
         self.balancers = list(range(balancers))
@@ -45,7 +46,9 @@ class _Site:
 
     def configure(self, draining: list[Address]) -> None:
         rows = [{"address": str(each), "drain": each in draining} for each in self.backends]
-        service = Service.model_validate({"vip": str(_VIP), "port": 80, "backends": rows})
+        service = Service.model_validate(
+            {"vip": str(_VIP), "port": 80, "backends": rows, "table_size": self._slots}
+        )
         self._now += _STEP_SECONDS
         decided = decide(service, {}, {}, 0, self._now)
         decided = with_history(service, decided, self._history, self._now)
@@ -60,7 +63,7 @@ class _Site:
     def connect(self) -> _Connection:
         bits = self.chance.getrandbits
         flow = Flow("tcp", ip_address(bits(32)), bits(16), _VIP, 80)
-        slot, route = maglev.slot_of(flow, 0, maglev.DEFAULT_SIZE), bits(32)
+        slot, route = maglev.slot_of(flow, 0, self._slots), bits(32)
         owner = self.owners.of_slot(slot)[0]
         return _Connection(slot, route, owner, {self.balancer_of(route): owner})
 
@@ -75,9 +78,14 @@ class _Site:
 
 
 def simulate(
-    balancers: int, backends: int, batch: int, connections: int, seed: int
+    balancers: int,
+    backends: int,
+    batch: int,
+    connections: int,
+    seed: int,
+    slots: int = maglev.DEFAULT_SIZE,
 ) -> dict[str, float]:
-    site = _Site(balancers, backends, seed)
+    site = _Site(balancers, backends, seed, slots)
     site.configure([])
     live = [site.connect() for _ in range(connections)]
     ever = list(live)
@@ -116,8 +124,9 @@ def simulate(
 @click.option("--batch", default=20, help="Backends out at a time.")
 @click.option("--connections", default=100_000, help="Open at any time.")
 @click.option("--seed", default=1)
-def main(balancers: int, backends: int, batch: int, connections: int, seed: int) -> None:
-    click.echo(json.dumps(simulate(balancers, backends, batch, connections, seed)))
+@click.option("--slots", default=maglev.DEFAULT_SIZE, help="The table's size.")
+def main(**options: int) -> None:
+    click.echo(json.dumps(simulate(**options)))
 
 
 if __name__ == "__main__":
