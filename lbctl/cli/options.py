@@ -91,7 +91,8 @@ class ListingCommand(click.Command):
             if current is None:
                 spread.append(word)
             else:
-                spread += [f"{current}={item}" for item in word.split(",") if item]
+                items = [word] if "=" in word else word.split(",")  # a table has its own commas
+                spread += [f"{current}={item}" for item in items if item]
         return super().parse_args(ctx, spread)
 
 
