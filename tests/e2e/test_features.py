@@ -295,3 +295,15 @@ def test_client_lists_decide_who_is_served_and_spare_the_checks(site, balancer, 
         assert answer["verdict"] == (f"drop_{reason}" if reason else "forwarded")
         if reason:
             wait_for(lambda b=before: balancer.api.status()["drops"][reason] > b[reason], "a drop")
+
+
+@pytest.mark.parametrize("vip", VIPS)
+def test_a_limit_on_new_flows_spares_open_ones(site, balancer, vip):
+    configure(balancer, services([site.backends[0].ipv4], "new_flow_limit = 2"))
+    held, flood = site.client.udp(vip), [site.client.udp(vip) for _ in range(40)]
+    assert echoed(held) == "be1"
+    before = balancer.api.status()["drops"]["over_limit"]
+    for each in flood:
+        each.send(b"hello")
+    assert {echoed(held) for _ in range(10)} == {"be1"}
+    wait_for(lambda: balancer.api.status()["drops"]["over_limit"] > before + 20, "drops")
