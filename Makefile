@@ -3,7 +3,8 @@
 VENV := .venv
 BIN := $(VENV)/bin
 PYTHON ?= /usr/bin/python3
-SOURCES := pyproject.toml hatch_build.py $(wildcard bpf/* native/* bgp/*.conf deploy/*.service)
+C_FILES := $(wildcard bpf/*.c bpf/*/* native/* bench/*.c examples/*.c)
+SOURCES := pyproject.toml hatch_build.py $(C_FILES) $(wildcard bgp/*.conf deploy/*.service)
 
 DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus \
@@ -27,7 +28,7 @@ lint: $(VENV)/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror bpf/* native/* bench/*.c examples/*.c
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 # Random frames against the models, until one fails or 100,000 have passed.
 fuzz: $(VENV)/tools
@@ -41,7 +42,7 @@ bench: test-packages bytecode
 format: $(VENV)/tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i bpf/* native/* bench/*.c examples/*.c
+	$(BIN)/clang-format -i $(C_FILES)
 	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
 	$(BIN)/python -m tests.reference > docs/commands.md
 

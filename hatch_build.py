@@ -36,7 +36,7 @@ def compile_all() -> None:
     OUTPUT.mkdir(exist_ok=True)
     for template in (*ROOT.glob("bgp/*.conf"), *ROOT.glob("deploy/*.service")):
         shutil.copy(template, OUTPUT)
-    for source in sorted(ROOT.glob("bpf/*.bpf.c")):
+    for source in sorted(ROOT.glob("bpf/**/*.bpf.c")):
         compile_bpf(source, OUTPUT / source.with_suffix(".o").name)
     clang(
         *("-target", f"{platform.machine()}-linux-none", "-mcpu=baseline", "-shared", "-fPIC"),

@@ -12,8 +12,8 @@ import click
 from bench import agent, features, flow_table, katran, meter, traffic
 from bench.meter import EXISTING, Options, Row
 from bench.traffic import WORKLOADS, Driver
-from lbctl.decide import maglev
 from lbctl.lab.site import Site
+from lbctl.placement import maglev
 
 _ROWS = features.ROWS | agent.ROWS | flow_table.ROWS
 _NAMES = [*WORKLOADS, *_ROWS, "table"]

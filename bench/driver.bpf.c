@@ -1,7 +1,7 @@
 // Feeds a fresh frame to the program under test on every repeat of a test run. The kernel reuses
 // one buffer, so a balancer timed directly would see its own output from the second repeat on.
-#include "../bpf/kernel.h"
-#include "../bpf/wire.h"
+#include "../bpf/common/kernel.h"
+#include "../bpf/common/wire.h"
 
 struct workload {
 	u64 frame[FRAME_BYTES / sizeof(u64)];

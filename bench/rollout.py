@@ -14,11 +14,11 @@ import click
 
 from lbctl.addresses import Address, Flow
 from lbctl.config.service import Service
-from lbctl.decide import maglev
-from lbctl.decide.history import History
 from lbctl.decide.membership import decide, with_history
-from lbctl.decide.owners import MAX_CANDIDATES, Lineage
-from lbctl.decide.recipe import Recipe
+from lbctl.placement import maglev
+from lbctl.placement.history import History
+from lbctl.placement.owners import MAX_CANDIDATES, Lineage
+from lbctl.placement.recipe import Recipe
 
 _VIP = ip_address("203.0.113.10")
 _STEP_SECONDS = 30

@@ -1,6 +1,6 @@
 // For the whole-path benchmark: a sink that counts balanced packets, and the floor.
-#include "../bpf/kernel.h"
-#include "../bpf/wire.h"
+#include "../bpf/common/kernel.h"
+#include "../bpf/common/wire.h"
 
 #define BACKENDS swap16(0xc612) // 198.18.0.0/16
 #define VIPS swap16(0xc613)     // 198.19.0.0/16

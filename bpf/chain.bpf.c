@@ -1,6 +1,6 @@
 // Runs several unmodified XDP programs on one hook, each only if those before it said XDP_PASS.
 // It is attached only while there is more than one.
-#include "kernel.h"
+#include "common/kernel.h"
 
 #define MAX_STAGES 18
 

@@ -4,7 +4,7 @@ from lbctl.errors import LbctlError
 
 TYPE_CHECKING = False  # importing typing would add a tenth to the time of `lbctl status`
 if TYPE_CHECKING:
-    from lbctl.decide.choice import backend_for
+    from lbctl.placement.choice import backend_for
 
 __all__ = ["LbctlError", "backend_for"]
 __version__ = "0.1.0"
@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     # Imported on demand, because every command's start-up passes through here.
     if name == "backend_for":
-        from lbctl.decide.choice import backend_for
+        from lbctl.placement.choice import backend_for
 
         return backend_for
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,5 @@
 // Adds up per-CPU counters, of which there can be millions.
-#include "../bpf/base.h"
+#include "../bpf/common/base.h"
 
 // `totals` starts as zeros. Each CPU's counters lie `stride` words after the last one's.
 void counters_sum(const volatile u64 *first, u64 stride, u32 cpus, u32 words, u64 *totals)

@@ -1,5 +1,5 @@
 // The daemon's view of a connection table that the XDP program is using at the same time.
-#include "../bpf/layout.h"
+#include "../bpf/balancer/layout.h"
 
 static struct bucket *bucket_at(const struct flow_view *view, u32 index)
 {

@@ -1,5 +1,5 @@
 // Works out who has owned each slot of a service's table lately; see `struct history`.
-#include "../bpf/tunnel.h"
+#include "../bpf/common/tunnel.h"
 
 struct move {
 	u32 slot;

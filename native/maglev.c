@@ -1,5 +1,5 @@
 // Fills a Maglev table (Eisenbud et al., NSDI 2016, section 3.4) as docs/hashing.md defines it.
-#include "../bpf/base.h"
+#include "../bpf/common/base.h"
 
 // Searching for the last few free slots would take half of all the probes, so these are listed.
 #define LAST_SLOTS 128

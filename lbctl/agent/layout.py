@@ -1,4 +1,4 @@
-"""bpf/agent_state.h, for ctypes. A test holds each struct to the C."""
+"""bpf/agent/state.h, for ctypes. A test holds each struct to the C."""
 
 import ctypes as c
 from enum import IntEnum

@@ -10,11 +10,11 @@ from lbctl import native
 from lbctl.addresses import Address, Prefix, Vip, as_prefix, pad
 from lbctl.agent import layout
 from lbctl.agent.layout import AgentCounter, Trust
-from lbctl.decide import spans
-from lbctl.decide.owners import MAX_CANDIDATES
-from lbctl.decide.spans import BITS, Spans, Steps
 from lbctl.kernel import bpf, pins
 from lbctl.kernel.bpf import BpfObject, Map
+from lbctl.placement import spans
+from lbctl.placement.owners import MAX_CANDIDATES
+from lbctl.placement.spans import BITS, Spans, Steps
 
 DEFAULT_HOLD = 10.0
 _UDP_AND_CHANCE_BYTES = 12

@@ -22,8 +22,8 @@ from lbctl.cli.screen import Line, show, show_json
 from lbctl.errors import LbctlError
 
 if TYPE_CHECKING:
-    from lbctl.decide.plan import Forward
     from lbctl.doctor.findings import Finding
+    from lbctl.placement.plan import Forward
 
 _STYLES = {"ok": "", "warning": "yellow", "broken": "bold red"}
 

@@ -6,9 +6,9 @@ from itertools import islice
 from lbctl.addresses import Prefix
 from lbctl.config.problems import MAX_SHOWN, problem
 from lbctl.config.service import MAX_FRONTENDS, Service
-from lbctl.decide import matching
-from lbctl.decide.matching import Frontend
-from lbctl.decide.spans import BITS, Spans, interval
+from lbctl.placement import matching
+from lbctl.placement.matching import Frontend
+from lbctl.placement.spans import BITS, Spans, interval
 
 MAX_MEMBERS = 131_000
 MAX_RANGES = 4096

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, PlainValidator
 
 from lbctl.config.prefixes import MAX_PREFIXES, Prefixes, PrefixList
 from lbctl.config.values import Flag, OneOrMany, Section, integer
-from lbctl.decide.plan import ByFamily
-from lbctl.decide.spans import BITS, Spans
+from lbctl.placement.plan import ByFamily
+from lbctl.placement.spans import BITS, Spans
 
 ALLOWED, DENIED, UNLISTED = range(3)  # see `enum access`
 MAX_SERVER_ID_BYTES = 15

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from lbctl.addresses import Address, Prefix, parse_prefix
-from lbctl.decide.spans import BITS, Interval
+from lbctl.placement.spans import BITS, Interval
 
 # Of one service's lists together. Each prefix may take two spans, and these must fit a chunk.
 MAX_PREFIXES = {4: 250_000, 6: 104_000}

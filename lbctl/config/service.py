@@ -25,9 +25,9 @@ from lbctl.config.values import (
     integer,
     require_distinct,
 )
-from lbctl.decide import maglev
-from lbctl.decide.matching import Frontend
-from lbctl.decide.plan import MAX_SUBSETS, Forward, Policy, QuicPlan
+from lbctl.placement import maglev
+from lbctl.placement.matching import Frontend
+from lbctl.placement.plan import MAX_SUBSETS, Forward, Policy, QuicPlan
 
 MAX_FRONTENDS = 16_384
 MAX_HISTORY_SLOTS = 250_000  # so that eight owners of each fit a chunk

@@ -19,7 +19,6 @@ from lbctl.datapath import programs
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
 from lbctl.decide.membership import Membership
-from lbctl.decide.plan import ServicePlan
 from lbctl.decide.routes import Readiness
 from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
@@ -29,6 +28,7 @@ from lbctl.health.watch import Watch
 from lbctl.kernel import netlink
 from lbctl.kernel.hooks import Mode
 from lbctl.kernel.netlink import Link
+from lbctl.placement.plan import ServicePlan
 
 log = logging.getLogger("lbctl")
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from lbctl.config.schema import Config
 from lbctl.config.service import same
 from lbctl.daemon.store import Memory
-from lbctl.decide.history import Epoch, History
 from lbctl.decide.membership import GoodSet, Membership, decide, with_history
 from lbctl.fleet.past import Own, Past
 from lbctl.health.monitor import Monitor, Standings
+from lbctl.placement.history import Epoch, History
 
 _AT_A_TIME = 16  # services; in between, probes and BGP get their turn
 

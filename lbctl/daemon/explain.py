@@ -7,8 +7,8 @@ from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.snapshot import next_hop
 from lbctl.datapath import layout, tables
 from lbctl.datapath.layout import Exit, Feature
-from lbctl.decide import maglev, matching
-from lbctl.decide.owners import MAX_CANDIDATES
+from lbctl.placement import maglev, matching
+from lbctl.placement.owners import MAX_CANDIDATES
 
 _FAMILIES = {4: 0, 6: 1}
 _WRAPPINGS = {"ipip": "", "gue": "GUE over ", "gre": "GRE over "}
@@ -58,7 +58,7 @@ def _unmatched(balancer: Balancer, flow: Flow) -> str:
 
 
 class _Trace:
-    """Takes the steps of bpf/choose.h and bpf/candidates.h. Members are IDs, and zero is none."""
+    """Takes the steps of choose.h and candidates.h. Members are IDs, and zero is none."""
 
     def __init__(self, balancer: Balancer, flow: Flow, number: int, result: Explanation) -> None:
         self._balancer, self._flow, self._number, self._result = balancer, flow, number, result

@@ -15,7 +15,7 @@ from lbctl.daemon import explain, flows, metrics, openapi
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.capture import Capturer, Wanted, parse_verdicts
 from lbctl.daemon.changes import Changes, Terms
-from lbctl.daemon.fleet import Fleet
+from lbctl.daemon.fleet.joining import Fleet
 from lbctl.daemon.logs import Events
 from lbctl.daemon.reports import Reports
 from lbctl.daemon.upkeep import Upkeep

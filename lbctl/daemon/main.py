@@ -18,7 +18,7 @@ from lbctl.daemon import logs, systemd
 from lbctl.daemon.access import socket_path
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes, Terms, refuse_losses
-from lbctl.daemon.fleet import Fleet
+from lbctl.daemon.fleet.joining import Fleet
 from lbctl.daemon.handlers import Handlers
 from lbctl.daemon.network import Network
 from lbctl.daemon.reports import generic_mode_warning

@@ -13,7 +13,7 @@ from lbctl.health.target import Inconclusive, Target, Unhealthy
 from lbctl.health.watch import Watch
 from lbctl.kernel.netlink import Link
 
-_PROBE_TAG = 0x1BC7 << 18  # see bpf/probe.bpf.c
+_PROBE_TAG = 0x1BC7 << 18  # see bpf/balancer/probe.bpf.c
 _REMEDY = 'or set check.via = "address"'
 _NEEDS_AGENT = " (with second_chance, only a backend that has the agent answers: see lbctl doctor)"
 

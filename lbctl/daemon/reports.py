@@ -8,7 +8,7 @@ from lbctl import __version__
 from lbctl.api import types
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes
-from lbctl.daemon.fleet import Fleet
+from lbctl.daemon.fleet.joining import Fleet
 from lbctl.daemon.snapshot import Snapshot
 from lbctl.daemon.upkeep import Upkeep
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from lbctl import files
 from lbctl.addresses import Address, parse_address
 from lbctl.decide.health import Standing
-from lbctl.decide.history import History
 from lbctl.decide.membership import GoodSet
 from lbctl.errors import LbctlError
+from lbctl.placement.history import History
 
 VERSION = 1
 _STORED_FIELDS = ("health", "since", "reason", "flaps", "recovered", "fell")

@@ -17,9 +17,9 @@ from lbctl.datapath.maps import Maps
 from lbctl.datapath.members import Mark, OutOfIds
 from lbctl.datapath.programs import Programs, hook
 from lbctl.datapath.writer import Writer
-from lbctl.decide.plan import ServicePlan
 from lbctl.filters.installed import Filters, Installed, stages
 from lbctl.kernel.netlink import Link
+from lbctl.placement.plan import ServicePlan
 
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
 

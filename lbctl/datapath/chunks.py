@@ -6,8 +6,8 @@ from typing import Any
 
 from lbctl.datapath import layout
 from lbctl.datapath.maps import Maps
-from lbctl.decide.spans import Spans
 from lbctl.errors import LbctlError
+from lbctl.placement.spans import Spans
 
 NOWHERE = 0
 HEADER_BYTES = c.sizeof(layout.Table)

@@ -1,4 +1,4 @@
-"""Builds the index that bpf/frontends.h searches. There are two, and packets use one at a time."""
+"""Builds the index that bpf/balancer/frontends.h searches. Of the two, one is in use."""
 
 import ctypes as c
 import struct
@@ -10,9 +10,9 @@ from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Address, pad, unpa
 from lbctl.datapath import layout
 from lbctl.datapath.chunks import NOWHERE, Chunks, framed, words
 from lbctl.datapath.maps import Maps
-from lbctl.decide import matching
-from lbctl.decide.matching import Frontend
 from lbctl.errors import LbctlError
+from lbctl.placement import matching
+from lbctl.placement.matching import Frontend
 
 _HALF = layout.FRONTEND_SLOTS // 2
 _SLOT = struct.Struct("16sII8x")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from lbctl.addresses import Address
-from lbctl.decide.plan import Forward
+from lbctl.placement.plan import Forward
 
 HEADER_BYTES = {4: 20, 6: 40}
 _SHIM_BYTES = {"ipip": 0, "gue": 8, "gre": 4}

@@ -1,4 +1,4 @@
-"""bpf/layout.h and its neighbours, for ctypes. A test holds each struct to the C."""
+"""bpf/balancer/layout.h and its neighbours, for ctypes. A test holds each struct to the C."""
 
 import ctypes as c
 from enum import IntEnum, IntFlag

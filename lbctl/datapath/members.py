@@ -15,7 +15,7 @@ from lbctl.datapath.counters import Counters
 from lbctl.datapath.hop import HEADER_BYTES, Hop, overhead
 from lbctl.datapath.layout import Exit
 from lbctl.datapath.maps import Maps
-from lbctl.decide.plan import Forward, MemberPlan, Policy
+from lbctl.placement.plan import Forward, MemberPlan, Policy
 
 _WORDS = 8
 _ROUTE = struct.Struct("16s16s6sH6sHIB?B?")  # a member's first seven words

@@ -9,9 +9,9 @@ from lbctl.datapath.chunks import NOWHERE, POLICY_PLACES, Chunks, words
 from lbctl.datapath.layout import Feature
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.tables import Ids
-from lbctl.decide.owners import Lineage
-from lbctl.decide.plan import Policy, QuicPlan, ServicePlan
-from lbctl.decide.spans import Spans
+from lbctl.placement.owners import Lineage
+from lbctl.placement.plan import Policy, QuicPlan, ServicePlan
+from lbctl.placement.spans import Spans
 
 _HASHES = {"source": Feature.HASH_SOURCE, "destination-port": Feature.HASH_PORT}
 _ANY_HASH = Feature.HASH_SOURCE | Feature.HASH_PORT
@@ -55,7 +55,7 @@ class Policies:
         """The history comes before the table that makes it necessary."""
         rehashed = self._publish_policy(service, draft)
         if self._chunks.publish(self._tables, service, draft.table) or rehashed:
-            self._state.changed_at[service] = time.monotonic_ns()  # see bpf/flood.h
+            self._state.changed_at[service] = time.monotonic_ns()  # see bpf/balancer/flood.h
         self._ending.pop(service, None)
 
     def withdraw(self, service: int) -> None:

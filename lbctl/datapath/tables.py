@@ -10,10 +10,10 @@ from xxhash import xxh64_intdigest
 from lbctl.addresses import Address
 from lbctl.datapath import layout
 from lbctl.datapath.chunks import HEADER_BYTES, NOWHERE, Chunks, framed
-from lbctl.decide import maglev
-from lbctl.decide.owners import Lineage
-from lbctl.decide.plan import ServicePlan
-from lbctl.decide.recipe import Recipe
+from lbctl.placement import maglev
+from lbctl.placement.owners import Lineage
+from lbctl.placement.plan import ServicePlan
+from lbctl.placement.recipe import Recipe
 
 Ids = Mapping[Address, int]
 

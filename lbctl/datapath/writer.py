@@ -15,7 +15,7 @@ from lbctl.datapath.hop import Hop
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.members import Members
 from lbctl.datapath.policies import Draft, Policies
-from lbctl.decide.plan import ServicePlan
+from lbctl.placement.plan import ServicePlan
 
 
 class _Staged(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from lbctl.config.service import Backend, Service
-from lbctl.decide import maglev
-from lbctl.decide.plan import ServicePlan
+from lbctl.placement import maglev
+from lbctl.placement.plan import ServicePlan
 
 
 def details(old: Service | None, new: Service | None) -> list[str]:

@@ -7,9 +7,9 @@ from typing import Literal
 from lbctl.addresses import Address
 from lbctl.config.service import Backend, Service
 from lbctl.decide.health import Health, Standing
-from lbctl.decide.history import Epoch, History
-from lbctl.decide.plan import MemberPlan, ServicePlan
-from lbctl.decide.recipe import Recipe
+from lbctl.placement.history import Epoch, History
+from lbctl.placement.plan import MemberPlan, ServicePlan
+from lbctl.placement.recipe import Recipe
 
 SLOW_START_STEPS = 10
 LONG_AGO = 0.0

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from lbctl.config.discovery import DnsSource, KubernetesSource, Source
-from lbctl.decide.maglev import MAX_BACKENDS
 from lbctl.discovery import kubernetes, names
 from lbctl.discovery.found import Answer, Found, as_backend, some
+from lbctl.placement.maglev import MAX_BACKENDS
 
 _RESTART_SECONDS = 10
 KEPT = "the last good set, if any, stays"

@@ -8,8 +8,8 @@ from lbctl.addresses import Address
 from lbctl.config.conflicts import MAX_MEMBERS
 from lbctl.config.schema import Config
 from lbctl.config.service import Service, same
-from lbctl.decide.maglev import MAX_BACKENDS
 from lbctl.discovery.found import Found, some
+from lbctl.placement.maglev import MAX_BACKENDS
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from lbctl.addresses import Prefix, Vip, as_prefix, parse_prefix
 from lbctl.agent.attachment import AgentStatus
 from lbctl.datapath.hop import HEADER_BYTES
-from lbctl.decide.matching import Frontend
 from lbctl.doctor import node, settings
 from lbctl.doctor.findings import Finding, Step, broken, merged, ok, some, warning
 from lbctl.doctor.host import TUNNEL_KINDS, Host, tunnels
 from lbctl.doctor.packets import GUE_PORT
 from lbctl.kernel import netlink
 from lbctl.kernel.netlink import Link
+from lbctl.placement.matching import Frontend
 
 _AGAIN = "run lbctl agent attach again"
 _START = "start the server, bound to the VIP or to every address"

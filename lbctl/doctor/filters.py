@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from lbctl.api.types import FilterStatus
 from lbctl.datapath import programs
 from lbctl.doctor.findings import Finding, Step, ok, warning
 from lbctl.errors import LbctlError
-from lbctl.filters.installed import Filters, FilterStatus
+from lbctl.filters.installed import Filters
 from lbctl.kernel import pins
 
 

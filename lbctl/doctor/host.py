@@ -23,9 +23,9 @@ from lbctl.addresses import (
 )
 from lbctl.agent.attachment import AgentStatus
 from lbctl.agent.host import LOOPBACK
-from lbctl.decide.plan import Forward
 from lbctl.kernel import netlink
 from lbctl.kernel.netlink import Link
+from lbctl.placement.plan import Forward
 
 # The families, outer and inner, that each kind of device opens.
 GRE_KINDS = {"gre": {(4, 4), (4, 6)}, "ip6gre": {(6, 4), (6, 6)}}

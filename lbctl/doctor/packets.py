@@ -14,14 +14,14 @@ from typing import Literal, NamedTuple
 
 from lbctl.addresses import Address
 from lbctl.datapath.hop import HEADER_BYTES
-from lbctl.decide.plan import Forward
+from lbctl.placement.plan import Forward
 
 SYN, RESET, ACK = 0x02, 0x04, 0x10
 ICMP = {4: IPPROTO_ICMP, 6: IPPROTO_ICMPV6}
 TUNNEL = {4: IPPROTO_IPIP, 6: IPPROTO_IPV6}  # by the family of the packet inside
 ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 GUE_PORT = 6080
-CHANCE_HEADER = bytes([0x81, 4, 0, 0])  # listing no other backend; see bpf/tunnel.h
+CHANCE_HEADER = bytes([0x81, 4, 0, 0])  # listing no other backend; see bpf/common/tunnel.h
 DATAGRAM_BYTES = 12
 _GUE_SOURCE_PORT = 0xC000
 _ECHO_REQUEST = {4: 8, 6: 128}

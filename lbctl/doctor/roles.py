@@ -9,11 +9,11 @@ from lbctl.addresses import Address, Prefix, Vip
 from lbctl.agent import attachment
 from lbctl.agent.attachment import AgentStatus
 from lbctl.api.client import Client, NoDaemon
-from lbctl.decide.plan import Forward
 from lbctl.doctor import backend, balancer, filters, host
 from lbctl.doctor.findings import Finding, Step, any_broken, broken, in_order, ok
 from lbctl.errors import LbctlError
 from lbctl.kernel import netlink
+from lbctl.placement.plan import Forward
 
 _WATCH_SECONDS = 1
 

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from lbctl.addresses import Address, Protocol, parse_address, parse_vip, sample_of
 from lbctl.api.types import BackendStatus, NextHop, ServiceStatus
 from lbctl.config.ports import ends_of, parse_ports
-from lbctl.decide.matching import Frontend
-from lbctl.decide.plan import Forward
 from lbctl.doctor.answers import Heard
 from lbctl.doctor.packets import Exit, Probe, Tunnel
 from lbctl.kernel import netlink
 from lbctl.kernel.netlink import Link
+from lbctl.placement.matching import Frontend
+from lbctl.placement.plan import Forward
 
 MOST_BACKENDS = 64
 MOST_FRONTENDS = 8  # for each backend

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from lbctl.api.types import FilterStatus as FilterStatus
+from lbctl.api.types import FilterStatus
 from lbctl.config.filters import Filter
 from lbctl.errors import LbctlError
 from lbctl.filters import files, objects, sources

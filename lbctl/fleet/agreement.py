@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import xxhash
 from pydantic import BaseModel
 
-from lbctl.decide.plan import ServicePlan
 from lbctl.fleet.revisions import Words
 from lbctl.fleet.roster import About
+from lbctl.placement.plan import ServicePlan
 
 TABLES = "tables"
 

@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection, Iterator
 
 import xxhash
 
-from lbctl.decide.history import Epoch, History
 from lbctl.fleet import etcd, keys
 from lbctl.fleet.contact import Contact
 from lbctl.fleet.failures import EtcdError
+from lbctl.placement.history import Epoch, History
 
 VERSION = 1
 # Balancers hear of one change at slightly different times, which is no news to the others.

@@ -42,7 +42,9 @@ class Target:
     vip: Address
     port: int
     protocol: Protocol
-    priority: int = 0  # tells bpf/probe.bpf.c the member; zero for the backend's own address
+    priority: int = (
+        0  # tells bpf/balancer/probe.bpf.c the member; zero for the backend's own address
+    )
     device: str = ""  # keeps a tunnel probe on the interface where that program is
     silence_hint: str = ""
 

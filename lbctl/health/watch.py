@@ -13,10 +13,10 @@ from lbctl.addresses import Address, Protocol
 from lbctl.config.check import Check
 from lbctl.decide import health
 from lbctl.decide.health import Standing
-from lbctl.decide.plan import Forward
 from lbctl.health.probes import probe
 from lbctl.health.stalls import StallMeter
 from lbctl.health.target import Inconclusive, Target, Unhealthy
+from lbctl.placement.plan import Forward
 
 VIPS_A_ROUND = 4
 _FIRST_PROBES_A_SECOND = 2000

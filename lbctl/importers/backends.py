@@ -3,8 +3,8 @@
 from collections.abc import Container
 
 from lbctl.addresses import Address, Vip, parse_vip
-from lbctl.decide.maglev import MAX_BACKENDS
 from lbctl.importers.model import RealServer, Table, VirtualServer
+from lbctl.placement.maglev import MAX_BACKENDS
 
 MAX_WEIGHT = 65535
 

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lbctl.decide.plan import Forward
 from lbctl.importers import reasons
 from lbctl.importers.model import VirtualServer
 from lbctl.importers.notes import Line
+from lbctl.placement.plan import Forward
 
 _GUE_PORT = 6080
 _TUNNELS: dict[str, Forward] = {"ipip": "ipip", "gue": "gue", "gre": "gre"}

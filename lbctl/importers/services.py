@@ -11,11 +11,11 @@ from lbctl.config.conflicts import MAX_MEMBERS, MAX_RANGES
 from lbctl.config.ports import ANY
 from lbctl.config.schema import MAX_SERVICES
 from lbctl.config.service import MAX_FRONTENDS
-from lbctl.decide.matching import Frontend, ambiguities
 from lbctl.importers import reasons
 from lbctl.importers.backends import backend_tables, is_unicast
 from lbctl.importers.model import Endpoint, Table, VirtualServer
 from lbctl.importers.notes import Line, Notes
+from lbctl.placement.matching import Frontend, ambiguities
 
 Owners = dict[Frontend, Line]
 

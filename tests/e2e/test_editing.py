@@ -30,7 +30,7 @@ def test_a_service_from_nothing_to_nothing(site):
         (f"service set web --backend {two.ipv4} --slow-start 1s", {"be2"}),
         ("service set web --unset slow-start --check type='tcp',rise=1", {"be2"}),
         (
-            f"service set web --forward gue --second-chance --steer clients='::/0',backends='{two.ipv4}'",
+            f"service set web --second-chance --steer clients='::/0',backends='{two.ipv4}'",
             {"be2"},
         ),
     ):

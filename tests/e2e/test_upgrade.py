@@ -9,7 +9,7 @@ from tests.e2e.helpers import VIPS, Stream, reached, reload, services, start
 
 ROOT = Path(__file__).parents[2]
 CHANGES = {  # each moves everything behind it
-    "bpf/layout.h": {
+    "bpf/balancer/layout.h": {
         "struct state {\n": "\tu64 novelty[8];\n",
         "struct counters {\n": "\tu64 novelty[8];\n",
         "struct service_record {\n": "\tu64 novelty[8];\n",

@@ -59,3 +59,13 @@ def test_examples_are_valid_and_links_lead_somewhere(path):
         )
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
     assert [target for target in targets if not (path.parent / target).exists()] == []
+
+
+def test_imports_point_one_way():
+    table = page("architecture.md").partition("## The tree")[2].partition("##")[0]
+    order = re.findall(r"`lbctl/(\w+)/`", table)
+    assert set(order) == {path.parent.name for path in ROOT.glob("lbctl/*/__init__.py")}
+    for rank, package in enumerate(order):
+        source = "".join(path.read_text() for path in ROOT.glob(f"lbctl/{package}/**/*.py"))
+        imported = re.findall(r"^ *(?:from|import) lbctl\.(\w+)", source, re.M)
+        assert set(imported) & set(order[rank + 1 :]) == set(), package

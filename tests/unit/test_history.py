@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 from bench import rollout
 from lbctl.config.service import Service
-from lbctl.decide import maglev
-from lbctl.decide.history import MAX_EPOCHS, History
 from lbctl.decide.membership import decide, with_history
-from lbctl.decide.owners import MAX_CANDIDATES, Lineage
-from lbctl.decide.recipe import Recipe
+from lbctl.placement import maglev
+from lbctl.placement.history import MAX_EPOCHS, History
+from lbctl.placement.owners import MAX_CANDIDATES, Lineage
+from lbctl.placement.recipe import Recipe
 
 BACKENDS = [ip_address(f"10.0.1.{n}" if n % 3 else f"2001:db8::{n}") for n in range(1, 13)]
 SIZE = 61

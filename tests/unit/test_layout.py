@@ -49,8 +49,8 @@ def compiles(directory, program, names):
 
 
 def test_the_balancers_layout(tmp_path):
-    assert compiles(tmp_path, "fragmenter.bpf.c", vars(layout)) > 150
+    assert compiles(tmp_path, "balancer/fragmenter.bpf.c", vars(layout)) > 150
 
 
 def test_the_agents_layout(tmp_path):
-    assert compiles(tmp_path, "agent.bpf.c", vars(agent_layout)) > 40
+    assert compiles(tmp_path, "agent/agent.bpf.c", vars(agent_layout)) > 40

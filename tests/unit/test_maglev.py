@@ -13,7 +13,7 @@ from xxhash import xxh64_intdigest
 
 from lbctl import backend_for
 from lbctl.addresses import Flow
-from lbctl.decide import maglev
+from lbctl.placement import maglev
 
 
 def reference(weights, seed, size):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from lbctl.addresses import Flow
 from lbctl.config import schema
 from lbctl.config.problems import ConfigError
-from lbctl.decide import matching
-from lbctl.decide.matching import Frontend
-from lbctl.decide.spans import Spans
+from lbctl.placement import matching
+from lbctl.placement.matching import Frontend
+from lbctl.placement.spans import Spans
 from tests.conftest import service
 
 NODE = '[node]\ninterface = "eth0"\n'

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from lbctl.decide.plan import ServicePlan
-from lbctl.decide.recipe import Recipe
+from lbctl.placement.plan import ServicePlan
+from lbctl.placement.recipe import Recipe
 
 MAX_EPOCHS = 256
 

@@ -1,8 +1,8 @@
 // Reads the outer headers of a packet that has come to the agent, and takes them off.
 #pragma once
 
-#include "agent_state.h"
-#include "tunnel.h"
+#include "../common/tunnel.h"
+#include "state.h"
 
 #define ECN_BITS 0x03
 #define ECN_CONGESTED 0x03

@@ -2,7 +2,6 @@
 // headers, in one buffer.
 #pragma once
 
-#include "flow_table.h"
 #include "parse.h"
 
 // Ethernet pads short frames to this length, with a VLAN tag that the NIC may have removed.

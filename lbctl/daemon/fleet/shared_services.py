@@ -13,7 +13,7 @@ from lbctl.api.types import Outcome, ServiceChange
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.daemon.changes import Changes, Terms
-from lbctl.daemon.held_revision import HeldRevision
+from lbctl.daemon.fleet.held_revision import HeldRevision
 from lbctl.errors import LbctlError
 from lbctl.fleet import keys, revisions
 from lbctl.fleet.contact import Contact

@@ -1,9 +1,9 @@
 // Decides the fate of any frame, without changing it.
 #pragma once
 
+#include "../common/plain.h"
 #include "choose.h"
 #include "frontends.h"
-#include "plain.h"
 
 // Not a verdict yet: the packet is of a flow, or about one, and classify_flow() is to decide.
 #define VERDICT_OPEN VERDICT_SLOTS

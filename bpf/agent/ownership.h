@@ -1,9 +1,9 @@
 // Whether this host owns the connection that a packet belongs to, and what to do if nobody does.
 #pragma once
 
-#include "agent_state.h"
-#include "plain.h"
-#include "tunnel.h"
+#include "../common/plain.h"
+#include "../common/tunnel.h"
+#include "state.h"
 
 #define ISN_WINDOW (1 << 20)                // TCP Fast Open may send data before the handshake ends
 #define HOLD_GAP_NANOSECONDS 30000000000ULL // after such a silence, a hold begins anew

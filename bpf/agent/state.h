@@ -1,7 +1,7 @@
 // What the agent is told, and what it counts. lbctl/agent/layout.py mirrors it.
 #pragma once
 
-#include "spans.h"
+#include "../common/spans.h"
 
 enum agent_limits {
 	AGENT_VIPS = 1 << 12,

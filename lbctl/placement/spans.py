@@ -1,4 +1,4 @@
-"""Maps every number of a range to a value, in the form that bpf/spans.h searches."""
+"""Maps every number of a range to a value, in the form that bpf/common/spans.h searches."""
 
 import struct
 from array import array

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import get_args
 
 from lbctl.addresses import Flow, parse_address
-from lbctl.decide import maglev
+from lbctl.placement import maglev
 
 
 def backend_for(

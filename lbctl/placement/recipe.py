@@ -7,7 +7,7 @@ from math import gcd
 from typing import NamedTuple
 
 from lbctl.addresses import Address, pad, parse_address, unpad
-from lbctl.decide.maglev import MAX_BACKENDS
+from lbctl.placement.maglev import MAX_BACKENDS
 
 _ENTRY = struct.Struct("!17sI")  # big-endian, so that entries sort as a table's backends do
 

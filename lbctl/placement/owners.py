@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from lbctl import native
 from lbctl.addresses import Address
-from lbctl.decide import maglev
-from lbctl.decide.recipe import Recipe, key_of
+from lbctl.placement import maglev
+from lbctl.placement.recipe import Recipe, key_of
 
 MAX_CANDIDATES = 8
 _MOVE_BYTES = 8

@@ -2,7 +2,7 @@
 // to the router that sent the frame, under the VLAN tags that it came with.
 #pragma once
 
-#include "parse.h"
+#include "../common/parse.h"
 #include "state.h"
 
 // As much of the packet as an error may hold (RFC 1812, 4.3.2.3; RFC 4443, 2.4).

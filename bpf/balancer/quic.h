@@ -3,8 +3,8 @@
 // a nonce. The header's form is that of RFC 8999, which every version of QUIC keeps.
 #pragma once
 
+#include "../common/parse.h"
 #include "chunks.h"
-#include "parse.h"
 
 #define QUIC_LONG_HEADER 0x80
 #define QUIC_VERSION_2 swap32(0x6b3343cf)

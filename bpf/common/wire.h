@@ -60,6 +60,14 @@ struct address {
 	u64 words[2];
 };
 
+struct flow {
+	struct address client;
+	struct address vip;
+	u32 ports; // the client's, then the VIP's, as on the wire
+	u8 protocol;
+	bool ipv6;
+};
+
 struct ethernet {
 	u16 destination[3];
 	u16 source[3];

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from lbctl.addresses import Address, Protocol
-from lbctl.decide.maglev import HashMode
-from lbctl.decide.matching import Frontend
-from lbctl.decide.recipe import Recipe
-from lbctl.decide.spans import Spans
+from lbctl.placement.maglev import HashMode
+from lbctl.placement.matching import Frontend
+from lbctl.placement.recipe import Recipe
+from lbctl.placement.spans import Spans
 
 Forward = Literal["ipip", "gue", "gre", "direct"]
 ByFamily = tuple[Spans, Spans]

@@ -1,7 +1,7 @@
 // The state and counters that all of the balancer's programs share. The daemon creates the maps.
 #pragma once
 
-#include "kernel.h"
+#include "../common/kernel.h"
 #include "layout.h"
 
 // A global, not a map to look up, so that each access compiles to a plain load.

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from lbctl.addresses import Address, Flow, Protocol, format_endpoint
-from lbctl.decide import spans
-from lbctl.decide.spans import BITS, Spans, Steps
+from lbctl.placement import spans
+from lbctl.placement.spans import BITS, Spans, Steps
 
-_PORT_KEY_BITS = 17  # whether the protocol is UDP, and the port; see bpf/frontends.h
+_PORT_KEY_BITS = 17  # whether the protocol is UDP, and the port; see bpf/balancer/frontends.h
 
 
 class Frontend(NamedTuple):

@@ -2,7 +2,7 @@
 // offset across all the chunks, in units of TABLE_ALIGNMENT; zero is no place.
 #pragma once
 
-#include "spans.h"
+#include "../common/spans.h"
 #include "state.h"
 
 struct {

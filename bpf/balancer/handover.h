@@ -2,7 +2,7 @@
 // the fragmenter, a TC program. This header takes the place of its link header on the way.
 #pragma once
 
-#include "wire.h"
+#include "../common/wire.h"
 
 #define ETHERTYPE_HANDOVER swap16(0x88b5) // IEEE 802's local experimental type: GRO leaves it alone
 

@@ -1,8 +1,8 @@
 // What is known of a frame, and decided for it, once it has left the common path.
 #pragma once
 
+#include "../common/parse.h"
 #include "headers.h"
-#include "parse.h"
 
 enum steering {
 	UNSTEERED,

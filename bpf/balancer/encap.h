@@ -1,8 +1,8 @@
 // Writes the link and outer IP headers toward a member (RFC 2003, RFC 2473, RFC 4213).
 #pragma once
 
+#include "../common/tunnel.h"
 #include "state.h"
-#include "tunnel.h"
 
 // What the outer header needs to know of the packet inside it.
 struct inner {

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from lbctl import __version__
 from lbctl.api import types
 from lbctl.daemon.balancer import Balancer
-from lbctl.daemon.held_revision import HeldRevision
+from lbctl.daemon.fleet.held_revision import HeldRevision
 from lbctl.fleet import agreement
 from lbctl.fleet.agreement import Digests, Tables
 from lbctl.fleet.roster import About, one_line

@@ -2,8 +2,8 @@
 // for the outer headers, and notes their sequence numbers for second chance.
 #pragma once
 
+#include "../common/tunnel.h"
 #include "ownership.h"
-#include "tunnel.h"
 
 #define TCP_OPTION_MSS 2
 #define TCP_OPTION_MSS_BYTES 4

@@ -10,9 +10,9 @@ from lbctl.addresses import parse_address
 from lbctl.config.fleet import Fleet
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes
-from lbctl.daemon.fleet_view import Portrait
-from lbctl.daemon.held_revision import HeldRevision
-from lbctl.daemon.shared_services import SharedServices
+from lbctl.daemon.fleet.held_revision import HeldRevision
+from lbctl.daemon.fleet.shared_services import SharedServices
+from lbctl.daemon.fleet.view import Portrait
 from lbctl.daemon.upkeep import Upkeep
 from lbctl.errors import LbctlError
 from lbctl.fleet import agreement, tally

@@ -9,12 +9,12 @@ from lbctl.api import types
 from lbctl.config import edits
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
-from lbctl.daemon import fleet_view
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.changes import Changes, Terms
-from lbctl.daemon.fleet_member import Member
-from lbctl.daemon.fleet_view import Portrait
-from lbctl.daemon.held_revision import HeldRevision
+from lbctl.daemon.fleet import view
+from lbctl.daemon.fleet.held_revision import HeldRevision
+from lbctl.daemon.fleet.member import Member
+from lbctl.daemon.fleet.view import Portrait
 from lbctl.daemon.upkeep import Upkeep
 from lbctl.errors import LbctlError
 from lbctl.fleet import agreement, keys, revisions
@@ -154,7 +154,7 @@ class Fleet:
         members = dict(contact.roster.members) if contact else {}
         shown = [contact.roster.read(n, agreement.TABLES, Tables) for n in members if contact]
         members[name] = member.about() if member else self._portrait.about()
-        rows = fleet_view.balancers(members, {each.digest: each for each in (*shown, own) if each})
+        rows = view.balancers(members, {each.digest: each for each in (*shown, own) if each})
         connected = bool(contact and not contact.trouble)
         return types.FleetStatus(
             enabled=member is not None,

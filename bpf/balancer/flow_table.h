@@ -9,21 +9,13 @@
 // random addresses, which match no packet: a race can lose an entry, but cannot misdirect a flow.
 #pragma once
 
-#include "wire.h"
+#include "../common/wire.h"
 
 #define WAYS 4
 #define MEMBER_BITS 18
 #define STATE_SHIFT (32 + MEMBER_BITS)
 #define STAMP_SHIFT (STATE_SHIFT + 2)
 #define STAMP_MASK 0xfff // ticks of two seconds, so stamps repeat after 2 h 16 min
-
-struct flow {
-	struct address client;
-	struct address vip;
-	u32 ports; // the client's, then the VIP's, as on the wire
-	u8 protocol;
-	bool ipv6;
-};
 
 // The two confirmed states have bit 1 set. Unconfirmed entries are always evicted first, so that
 // a flood of one-packet flows only ever replaces its own kind.
