@@ -10,15 +10,18 @@ DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus \
 	etcd-server etcd-client dnsmasq-base chromium nginx-light python3-bpfcc linux-headers-amd64
 
-.PHONY: demo test test-host test-kubernetes lint bytecode fuzz bench format clean demo-packages test-packages
+.PHONY: demo test test-host test-kubernetes lint bytecode fuzz bench endurance format clean demo-packages test-packages all-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
 
-test: test-host test-vm-quick
+# Python's tools are installed and run while apt is at work.
+test:
+	$(MAKE) --jobs 2 all-packages lint
+	$(MAKE) test-host test-vm-quick
 
 test-host: test-packages lint bytecode
-	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes --numprocesses 3 --dist loadfile
 
 # Needs kube-apiserver on PATH; conda-forge has it in kubernetes-server.
 test-kubernetes: test-packages $(VENV)/tools
@@ -37,7 +40,14 @@ fuzz: $(VENV)/tools
 # make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.
 bench: test-packages bytecode
 	$(BIN)/python -m bench.datapath $(if $(KATRAN),--katran $(KATRAN))
+	$(BIN)/python -m bench.veth $(if $(KATRAN),--katran $(KATRAN))
 	$(BIN)/python -m bench.control
+
+# Connections through 50 changes, a simulated deployment, and 15 minutes of looking for leaks.
+endurance: test-packages bytecode
+	$(BIN)/python -m bench.churn
+	$(BIN)/python -m bench.rollout
+	$(BIN)/python -m bench.soak
 
 format: $(VENV)/tools
 	$(BIN)/ruff check --fix-only
@@ -46,7 +56,7 @@ format: $(VENV)/tools
 	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
 	$(BIN)/python -m tests.reference > docs/commands.md
 
-# Where Python may not cache it, each command would compile the package anew.
+# Where Python may not cache it, as in the VM, each command would compile the package anew.
 bytecode: $(VENV)/tools
 	$(BIN)/python -m compileall -q lbctl bench
 
@@ -58,6 +68,9 @@ demo-packages:
 
 test-packages:
 	scripts/install-packages $(TEST_PACKAGES)
+
+all-packages: demo-packages
+	scripts/install-packages $(TEST_PACKAGES) $(VM_PACKAGES) $(VAGRANT_PACKAGES)
 
 include vm-testbed/targets.mk
 

@@ -27,6 +27,8 @@ def time_workloads(names: Sequence[str], options: Options) -> Iterator[tuple[str
         subjects = {"floor": Driver("wrap_only"), **meter.subjects_of(balancer, theirs)}
         for name in names:
             turns = {each: (subject, WORKLOADS[name]) for each, subject in subjects.items()}
+            if name == "v4-1m":
+                turns["floor"] = Driver("read_and_wrap"), WORKLOADS[name]
             yield name, meter.summarise(meter.take_turns(turns, idle, options))
 
 

@@ -3,6 +3,10 @@
 #include "../bpf/common/kernel.h"
 #include "../bpf/common/wire.h"
 
+#ifndef LINES
+#define LINES 1
+#endif
+
 struct workload {
 	u64 frame[FRAME_BYTES / sizeof(u64)];
 	u64 sent;
@@ -100,4 +104,26 @@ int wrap_only(struct xdp_md *ctx)
 	for (int word = 0; word < 4; word++)
 		frame[word] = frame[word + 5];
 	return XDP_TX;
+}
+
+// As large as lbctl's default IPv4 connection table.
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_NUMBER(max_entries, LINES);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, u64[8]);
+} lines SEC(".maps");
+
+// The floor for a table too large for the cache: one line is read, and the header depends on it.
+SEC(SECTION)
+int read_and_wrap(struct xdp_md *ctx)
+{
+	void *frame = frame_start(ctx);
+
+	if (frame + FRAME_BYTES > frame_end(ctx))
+		return XDP_DROP;
+	u32 index = mix(*(u64 *)(frame + 28)) % LINES;
+	u64 *line = bpf_map_lookup_elem(&lines, &index);
+
+	return line && !bpf_xdp_adjust_head(ctx, *line - IPV4_BYTES) ? XDP_TX : XDP_DROP;
 }

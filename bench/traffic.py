@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from bench import programs
-from lbctl.addresses import Address
+from lbctl.addresses import Address, parse_address
 from lbctl.kernel import libbpf
 from lbctl.kernel.bpf import Program
 
@@ -53,7 +53,8 @@ def vip(version: int, number: int) -> Address:
 
 
 def backend(version: int, number: int) -> Address:
-    return ip_address("198.18.1.0" if version == 4 else "2001:db8:b::") + number
+    """As the configuration reader would give it."""
+    return parse_address(str(ip_address("198.18.1.0" if version == 4 else "2001:db8:b::") + number))
 
 
 def pool(number: int, version: int = 4) -> list[str]:
@@ -118,7 +119,8 @@ class Driver:
         frame_bytes: int = FRAME_BYTES,
     ) -> None:
         section = '-DSECTION="xdp.frags"' if frags else '-DSECTION="xdp"'
-        self._object = programs.load("driver", section, f"-DFRAME_BYTES={frame_bytes}")
+        lines = f"-DLINES={1 << 20 if program == 'read_and_wrap' else 1}"
+        self._object = programs.load("driver", section, f"-DFRAME_BYTES={frame_bytes}", lines)
         self._growth, self._frame_bytes = growth, frame_bytes
         self._layout = struct.Struct(f"{frame_bytes}sQQIIIIIi")
         self._program = self._object.program(program) if isinstance(program, str) else program

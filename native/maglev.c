@@ -2,46 +2,48 @@
 #include "../bpf/common/base.h"
 
 // Searching for the last few free slots would take half of all the probes, so these are listed.
-#define LAST_SLOTS 128
-#define WIDEST 8
+#define LAST_SLOTS 256
+#define WIDTH 4
 
 struct backend {
 	u32 next; // the next slot on its preference list
-	u32 skip;
 	u32 quota;
 	u32 index;
+	u32 skips[WIDTH + 1]; // the multiples of its skip, of which the caller sets skips[1]
 };
 
 struct filling {
+	u16 *slots;
 	u8 *taken; // twice over, so that a probe need not wrap round
 	u32 size;
 	u32 free;
-	u32 last[LAST_SLOTS];
 };
 
-INLINE u32 step(u32 slot, u32 skip, u32 size)
+INLINE u32 wrapped(u32 slot, u32 size)
 {
-	return smaller(slot + skip, slot + skip - size); // the second wraps round if it is negative
+	return slot < size ? slot : slot - size;
 }
 
-// Probes `width` slots at a time, since whether one is taken cannot be predicted.
-INLINE u32 search(const struct filling *table, const struct backend *backend, const int width)
+// Probes several slots at a time, since whether one is taken cannot be predicted.
+INLINE void take_next(const struct filling *table, struct backend *backend)
 {
-	u32 size = table->size, offsets[WIDEST + 1] = {0, backend->skip};
+	const u32 *skips = backend->skips;
+	u32 size = table->size, slot = backend->next, busy;
 
-#pragma unroll
-	for (int i = 2; i <= width; i++)
-		offsets[i] = step(offsets[i / 2], offsets[i - i / 2], size);
-	for (u32 slot = backend->next;; slot = step(slot, offsets[width], size)) {
+	for (;; slot = wrapped(slot + skips[WIDTH], size)) {
 		const u8 *taken = table->taken + slot;
-		u32 busy = 0;
 
+		busy = 0;
 #pragma unroll
-		for (int i = width - 1; i >= 0; i--)
-			busy = 2 * busy + taken[offsets[i]];
-		if (busy != (1 << width) - 1)
-			return step(slot, offsets[__builtin_ctz(~busy)], size);
+		for (int i = WIDTH - 1; i >= 0; i--)
+			busy = 2 * busy + taken[i ? skips[i] : 0];
+		if (busy != (1 << WIDTH) - 1)
+			break;
 	}
+	slot = wrapped(slot + skips[__builtin_ctz(~busy)], size);
+	table->taken[slot] = table->taken[slot + size] = 1;
+	table->slots[slot] = backend->index;
+	backend->next = wrapped(slot + skips[1], size);
 }
 
 // By Fermat's little theorem.
@@ -56,38 +58,51 @@ static u64 inverse(u64 number, u64 prime)
 }
 
 // A slot is (slot - next) / skip steps down the backend's list. The nearest is the one.
-static u32 take_listed(struct filling *table, const struct backend *backend)
+static void take_listed(const struct filling *table, const struct backend *backend, u32 *last)
 {
-	u64 size = table->size, per_slot = inverse(backend->skip, size), fewest = size;
+	u64 size = table->size, per_slot = inverse(backend->skips[1], size), fewest = size;
 	u32 nearest = 0;
 
 	for (u32 i = 0; i < table->free; i++) {
-		u64 steps = (table->last[i] + size - backend->next) * per_slot % size;
+		u64 steps = (last[i] + size - backend->next) * per_slot % size;
 
 		if (steps < fewest) {
 			fewest = steps;
 			nearest = i;
 		}
 	}
-	u32 slot = table->last[nearest];
-	table->last[nearest] = table->last[table->free - 1];
-	return slot;
+	table->slots[last[nearest]] = backend->index;
+	last[nearest] = last[table->free - 1];
 }
 
-INLINE u32 take(struct filling *table, const struct backend *backend)
+// Takes `rounds` off each quota, and returns how many backends still have some.
+static u32 drop_out(struct backend *backends, u32 count, u32 rounds)
 {
-	if (unlikely(table->free == smaller(table->size, LAST_SLOTS)))
-		for (u32 slot = 0, listed = 0; listed < table->free; slot++)
-			if (!table->taken[slot])
-				table->last[listed++] = slot;
+	u32 left = 0;
 
-	u32 slot = table->free <= LAST_SLOTS       ? take_listed(table, backend)
-	           : table->free > table->size / 2 ? search(table, backend, WIDEST / 2)
-	                                           : search(table, backend, WIDEST);
+	for (u32 turn = 0; turn < count; turn++)
+		if ((backends[turn].quota -= rounds))
+			backends[left++] = backends[turn];
+	return left;
+}
 
-	table->taken[slot] = table->taken[slot + table->size] = 1;
-	table->free--;
-	return slot;
+// Whole rounds, until few slots are left. Returns how many backends are still in.
+static u32 fill_most(struct filling *table, struct backend *backends, u32 count)
+{
+	while (table->free > LAST_SLOTS) {
+		const struct filling fixed = *table;
+		u32 rounds = (table->free - LAST_SLOTS + count - 1) / count;
+
+		for (u32 turn = 0; turn < count; turn++)
+			rounds = smaller(rounds, backends[turn].quota);
+		for (u32 round = 0; round < rounds; round++)
+			for (struct backend *backend = backends; backend < backends + count;
+			     backend++)
+				take_next(&fixed, backend);
+		table->free -= rounds * count;
+		count = drop_out(backends, count, rounds);
+	}
+	return count;
 }
 
 // The backends take turns, each at its most preferred free slot, and drop out when their quota is
@@ -95,22 +110,18 @@ INLINE u32 take(struct filling *table, const struct backend *backend)
 // bytes. `backends` is used up.
 void maglev_fill(u16 *slots, u8 *taken, u32 size, struct backend *backends, u32 count)
 {
-	struct filling table;
+	struct filling table = {slots, taken, size, size};
+	u32 last[LAST_SLOTS];
 
-	table.taken = taken;
-	table.size = table.free = size;
-	while (count) {
-		u32 left = 0;
+	for (u32 turn = 0; turn < count; turn++)
+		for (u32 *skips = backends[turn].skips, i = 2; i <= WIDTH; i++)
+			skips[i] = wrapped(skips[i - 1] + skips[1], size);
+	count = fill_most(&table, backends, count);
 
-		for (u32 turn = 0; turn < count; turn++) {
-			struct backend backend = backends[turn];
-			u32 slot = take(&table, &backend);
-
-			slots[slot] = backend.index;
-			backend.next = step(slot, backend.skip, size);
-			backends[left] = backend;
-			left += --backends[left].quota > 0;
-		}
-		count = left;
-	}
+	for (u32 slot = 0, listed = 0; listed < table.free; slot++)
+		if (!taken[slot])
+			last[listed++] = slot;
+	for (; count; count = drop_out(backends, count, 1))
+		for (u32 turn = 0; turn < count; turn++, table.free--)
+			take_listed(&table, &backends[turn], last);
 }

@@ -4,14 +4,14 @@ VM_PACKAGES := qemu-system-x86 busybox-static kmod xz-utils procps
 VAGRANT_PACKAGES := vagrant vagrant-libvirt
 VM_PYTEST := pytest -p no:cacheprovider --timeout 1200 --ignore tests/packets/test_races.py
 
-.PHONY: test-vm test-vm-quick vm-packages vm-bytecode vagrant-validate
+.PHONY: test-vm test-vm-quick vm-packages vagrant-validate
 
 test-vm: test-linux-6.1 test-linux-6.12
 
-test-linux-%: vm-packages vm-bytecode
+test-linux-%: vm-packages bytecode
 	vm-testbed/run $* $(VM_PYTEST) tests/vm tests/packets
 
-test-vm-quick: vm-packages vm-bytecode vagrant-validate
+test-vm-quick: vm-packages bytecode vagrant-validate
 	VM_SECONDS=600 vm-testbed/run 6.1 $(VM_PYTEST) tests/vm/test_load.py tests/vm/test_tunnels.py tests/vm/test_chain.py
 
 vagrant-validate: vm-packages
@@ -21,7 +21,3 @@ vagrant-validate: vm-packages
 # After the tools, so that a parallel make runs one apt at a time.
 vm-packages: $(VENV)/tools
 	scripts/install-packages $(VM_PACKAGES)
-
-# The guest forgets what it compiles, and is slow at it.
-vm-bytecode: $(VENV)/tools
-	$(BIN)/python -m compileall -q lbctl

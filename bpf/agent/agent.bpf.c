@@ -63,6 +63,10 @@ INLINE enum agent_counter receive(struct xdp_md *ctx, u32 link_bytes, u16 type)
 SEC("xdp.frags")
 int lbctl_agent(struct xdp_md *ctx)
 {
+	if (likely(unwrap_usual(ctx))) {
+		count(AGENT_OPENED);
+		return XDP_PASS;
+	}
 	u16 *types = frame_start(ctx) + offsetof(struct ethernet, type);
 	enum agent_counter verdict = AGENT_PASSED;
 

@@ -49,6 +49,8 @@ struct agent_settings {
 	u64 hold_nanoseconds;
 	struct span_list hosts[2]; // of enum trust
 	struct span_list vips[2];  // of VIPs' numbers, plus one
+	u32 usual_source;          // the first IPv4 prefix of the balancers, as on the wire
+	u32 usual_source_mask;
 	u32 relay_ifindex[2];
 	u32 mtu;          // the most that a client's packet may be in IP-in-IP
 	u32 chance_bytes; // the most that second chance adds to that
@@ -56,7 +58,8 @@ struct agent_settings {
 
 struct agent_state {
 	u8 spans[AGENT_SPAN_BYTES + 64];
-	u64 shims[AGENT_VIPS]; // see note_shim()
+	u32 usual_vips[1 << 8]; // IPv4 ones, by their last byte; an empty slot has another
+	u64 shims[AGENT_VIPS];  // see note_shim()
 };
 
 const volatile struct agent_settings settings;

@@ -127,47 +127,25 @@ INLINE u64 flow_sealed(const struct flow *flow, u64 hash, u64 detail,
 	       flow_seal(detail, flow->protocol, secret);
 }
 
-// Returns the entry's detail if it is the flow's, or else zero.
-INLINE u64 way_match(const struct bucket *bucket, u64 way, const struct flow *flow, u64 hash,
-                     const struct flow_secret *secret)
-{
-	const struct flow_entry *entry = &bucket->entries[way];
-	const struct address *addresses = ((struct bucket6 *)bucket)->addresses[way];
-	u64 detail = READ_ONCE(entry->detail);
-
-	if ((u32)detail != flow->ports ||
-	    unlikely(READ_ONCE(entry->sealed) != flow_sealed(flow, hash, detail, secret)))
-		return 0;
-	if (flow->ipv6 && unlikely(!same_address(&addresses[0], &flow->client) ||
-	                           !same_address(&addresses[1], &flow->vip)))
-		return 0;
-	return detail;
-}
-
-// The way that has these ports, if just one has. A branch on what a cache miss brings would be
-// guessed wrong, and all the work that had been done while waiting thrown away.
-INLINE u64 likely_way(const struct bucket *bucket, u32 ports)
-{
-	u64 way = 0;
-
-#pragma unroll
-	for (u64 other = 1; other < WAYS; other++) {
-		u64 ones_if_same = (u64)(*(const u32 *)&bucket->entries[other].detail ^ ports) - 1;
-
-		OPAQUE(ones_if_same);
-		way |= ones_if_same & other << 62;
-	}
-	return way >> 62;
-}
-
 // Returns the flow's entry, and in `found` its detail as it was when it matched.
 INLINE struct flow_entry *bucket_find(struct bucket *bucket, const struct flow *flow, u64 hash,
                                       const struct flow_secret *secret, u64 *found)
 {
 #pragma unroll
-	for (int way = 0; way < WAYS; way++)
-		if ((*found = way_match(bucket, way, flow, hash, secret)))
-			return &bucket->entries[way];
+	for (int way = 0; way < WAYS; way++) {
+		struct flow_entry *entry = &bucket->entries[way];
+		struct address *addresses = ((struct bucket6 *)bucket)->addresses[way];
+		u64 detail = READ_ONCE(entry->detail);
+
+		if ((u32)detail != flow->ports ||
+		    unlikely(READ_ONCE(entry->sealed) != flow_sealed(flow, hash, detail, secret)))
+			continue;
+		if (flow->ipv6 && unlikely(!same_address(&addresses[0], &flow->client) ||
+		                           !same_address(&addresses[1], &flow->vip)))
+			continue;
+		*found = detail;
+		return entry;
+	}
 	return NULL;
 }
 
@@ -188,7 +166,8 @@ INLINE void bucket_write(struct bucket *bucket, u32 way, const struct flow *flow
 #define VICTIM_UNCONFIRMED (1 << 14)
 #define VICTIM_FREE (1 << 15)
 // A confirmed flow gives way only after 30 idle seconds, or a flood would pick them off one by one.
-#define VICTIM_LEAST (16 << VICTIM_AGE_SHIFT)
+// Its stamp may be three ticks stale.
+#define VICTIM_LEAST ((16 + 3) << VICTIM_AGE_SHIFT)
 
 // A bucket's vacancy counts its free entries, and below them its unconfirmed ones.
 #define VACANCY_FREE 8

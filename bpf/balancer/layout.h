@@ -161,7 +161,6 @@ enum feature {
 	FEATURE_FORMER_HASH = 1 << 10,
 	FEATURE_FORMER_SOURCE = 1 << 11,
 	FEATURE_FORMER_PORT = 1 << 12,
-	FEATURE_NEW_LISTS = 1 << 13, // entries may have been let in by the former ones
 };
 
 enum access {
@@ -208,6 +207,8 @@ struct settings {
 	u32 capturing; // zero, or CAPTURE_ON and the tick at which the capture ends unless renewed
 	u64 handover_cookie;
 	u64 ifindex;
+	u32 stamp_slack;      // the low bits of a stamp that the common path lets go stale
+	u32 distrusted_stamp; // see is_vouched_for(); plus one, or zero
 };
 
 // Zero matches anything, in all but `verdicts`.
@@ -245,6 +246,8 @@ struct state {
 	struct ranges ranges[2]; // one for each half of `frontends`
 	u32 features[SERVICE_IDS];
 	struct policy policies[SERVICE_IDS];
+	// A hint, by port as on the wire: the protocol numbers, ORed, of services that keep flows.
+	u8 busy_ports[1 << 16];
 };
 
 struct service_counters {

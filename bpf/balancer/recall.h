@@ -74,60 +74,53 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 	return FLOW_ESTABLISHED;
 }
 
-// Returns the member of a flow's entry, and keeps the entry alive; or zero if it may not be
+// Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
 // followed.
-INLINE u32 follow_entry(struct flow_entry *entry, u64 detail, u32 service, const struct flow *flow,
-                        u8 tcp_flags, bool only_if_no_news, struct counters *count)
-{
-	u32 now = clock_now(), tick = now << (STAMP_SHIFT - STATE_SHIFT);
-	u32 mark = detail >> STATE_SHIFT;
-	u32 steady = FLOW_ESTABLISHED | (flow->protocol & 1); // UDP's number is odd, and TCP's even
-	// Most packets have no news, and leave the cache line clean for CPUs to share.
-	u32 news = (mark ^ (steady | tick)) | (tcp_flags & (TCP_FIN | TCP_RST));
-
-	if (unlikely(!member_keeps(detail, service)))
-		return 0;
-	OPAQUE(news);
-	if (unlikely(news)) {
-		if (only_if_no_news || entry_expired(detail, timeouts_of(flow), now))
-			return 0;
-		if (unlikely(entry_state(detail) == FLOW_FRESH) && tcp_flags == TCP_ACK)
-			count->flood_score -= FLOOD_EVICTION + 1;
-		mark ^= state_after(entry_state(detail), flow->protocol, tcp_flags) | tick;
-		WRITE_ONCE(entry->detail, detail ^ (u64)mark << STATE_SHIFT);
-	}
-	return entry_member(detail);
-}
-
-// Finds nearly every flow that follow_flow() does, by looking in one place. A service's lists of
-// clients are searched only for a packet with news, so about once in a tick for each flow.
-INLINE u32 follow_quickly(u32 service, u32 features, const struct flow *flow, u8 tcp_flags,
-                          struct counters *count)
-{
-	u64 hash = flow_hash(flow, &state.secret);
-	struct bucket *bucket = bucket_at(flow->ipv6, first_bucket(hash, bucket_masks[flow->ipv6]));
-
-	if (unlikely(!bucket))
-		return 0;
-	u64 way = likely_way(bucket, flow->ports);
-	u64 detail = way_match(bucket, way, flow, hash, &state.secret);
-
-	return unlikely(!detail) ? 0
-	                         : follow_entry(&bucket->entries[way], detail, service, flow,
-	                                        tcp_flags, features & FEATURE_ACCESS, count);
-}
-
 INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
 {
 	struct flow_place at = locate_flow(flow);
+	u32 now = clock_now();
 
-	if (!at.entry)
+	if (!at.entry || entry_expired(at.detail, timeouts_of(flow), now))
 		return 0;
-	u32 member = follow_entry(at.entry, at.detail, service, flow, tcp_flags, false, count);
-
-	if (!member && !entry_expired(at.detail, timeouts_of(flow), clock_now()))
+	if (!member_keeps(at.detail, service)) {
 		count->events[EVENT_FLOW_MOVED]++;
+		return 0;
+	}
+	u32 before = entry_state(at.detail), member = entry_member(at.detail);
+	u64 detail = entry_detail(flow->ports, member,
+	                          state_after(before, flow->protocol, tcp_flags), now);
+
+	if (before == FLOW_FRESH && tcp_flags == TCP_ACK)
+		count->flood_score -= FLOOD_EVICTION + 1;
+	if (detail != at.detail)
+		WRITE_ONCE(at.entry->detail, detail);
 	return member;
+}
+
+// Returns the detail of the flow's entry if that is in its first bucket, as nearly all are.
+INLINE u64 glance_at_flow(const struct flow *flow)
+{
+	u64 hash = flow_hash(flow, &state.secret), detail = 0;
+	struct bucket *bucket = bucket_at(flow->ipv6, first_bucket(hash, bucket_masks[flow->ipv6]));
+
+	if (likely(bucket))
+		bucket_find(bucket, flow, hash, &state.secret, &detail);
+	return detail;
+}
+
+// An entry is stamped only for a packet that has matched a frontend of its member's service, and
+// got past that service's lists. So a fresh stamp vouches for the packets that follow, and they
+// leave the cache line clean. When a change may have made such stamps wrong, the daemon marks the
+// present one as distrusted.
+INLINE bool is_vouched_for(u64 detail, u8 protocol)
+{
+	u32 now = clock_now(), slack = state.settings.stamp_slack;
+	u32 steady = FLOW_ESTABLISHED | (protocol & 1); // UDP's number is odd, and TCP's even
+	u64 news = detail >> STATE_SHIFT ^ steady ^ now << 2;
+
+	return likely(!(news & ~(slack << 2))) &&
+	       likely((now | slack) + 1 != state.settings.distrusted_stamp);
 }
 
 // The same for a packet that is about a flow but not part of it. It changes nothing.

@@ -43,6 +43,8 @@ class AgentSettings(c.Structure):
         ("hold_nanoseconds", c.c_uint64),
         ("hosts", SpanList * 2),
         ("vips", SpanList * 2),
+        ("usual_source", c.c_uint32),
+        ("usual_source_mask", c.c_uint32),
         ("relay_ifindex", c.c_uint32 * 2),
         ("mtu", c.c_uint32),
         ("chance_bytes", c.c_uint32),
@@ -50,4 +52,8 @@ class AgentSettings(c.Structure):
 
 
 class AgentState(c.Structure):
-    _fields_ = [("spans", c.c_uint8 * (AGENT_SPAN_BYTES + 64)), ("shims", c.c_uint64 * AGENT_VIPS)]
+    _fields_ = [
+        ("spans", c.c_uint8 * (AGENT_SPAN_BYTES + 64)),
+        ("usual_vips", c.c_uint32 * 256),
+        ("shims", c.c_uint64 * AGENT_VIPS),
+    ]

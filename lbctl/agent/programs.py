@@ -4,6 +4,7 @@ import ctypes as c
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from lbctl import native
@@ -46,6 +47,7 @@ def load(wanted: Settings, counters: Map, cookie: int) -> BpfObject:
             packed = Spans.pack(steps(wanted, version), BITS[version])
             lists[family] = layout.SpanList(state.memory.tell(), len(packed))
             state.memory.write(packed.content)
+    _note_the_usual(wanted, settings, layout.AgentState.from_buffer(state.memory))
     maps = {".bss": state, "counters": counters}
     return BpfObject(native.compiled("agent.bpf.o"), maps, bytes(settings))
 
@@ -79,6 +81,20 @@ def pinned_counters(path: Path) -> Map:
 def read_counters(counters: Map) -> dict[str, int]:
     words, stride = memoryview(counters.memory).cast("Q"), counters.shape.value_size // 8
     return {kind.name.lower(): sum(words[kind::stride]) for kind in AgentCounter if kind < stride}
+
+
+def _note_the_usual(
+    wanted: Settings, settings: layout.AgentSettings, state: layout.AgentState
+) -> None:
+    """For unwrap_usual(). With no IPv4 source, nothing matches."""
+    settings.usual_source = 1
+    if source := next((each for each in wanted.sources if each.version == 4), None):
+        settings.usual_source = int.from_bytes(source.network_address.packed, "little")
+        settings.usual_source_mask = int.from_bytes(source.netmask.packed, "little")
+    state.usual_vips[0] = 1 << 24
+    for vip in wanted.vips:
+        if isinstance(vip, IPv4Address):
+            state.usual_vips[vip.packed[-1]] = int.from_bytes(vip.packed, "little")
 
 
 def _hosts(wanted: Settings, version: int) -> Steps:

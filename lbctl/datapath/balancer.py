@@ -19,9 +19,11 @@ from lbctl.datapath.programs import Programs, hook
 from lbctl.datapath.writer import Writer
 from lbctl.filters.installed import Filters, Installed, stages
 from lbctl.kernel.netlink import Link
+from lbctl.placement.matching import Frontend
 from lbctl.placement.plan import ServicePlan
 
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
+_STAMP_SLACK = 3  # ticks
 
 
 class Census(NamedTuple):
@@ -70,12 +72,15 @@ class DataPath:
         self.filters.commit(config.node.filters, filters)
 
     def apply(self, plans: Mapping[str, ServicePlan], hops: Mapping[Address, Hop]) -> None:
+        before, served = self.writer.plans, self.writer.index.services
         try:
             self.writer.apply(plans, hops)
         except OutOfIds:  # there are IDs for two whole configurations, and no more are in use
             self.census(mark := self.writer.members.mark())
             self.release(mark)
             self.writer.apply(plans, hops)
+        if served and (_rematched(served, self.writer.index.services) or _relisted(before, plans)):
+            self._distrust_stamps()
 
     def census(self, mark: Mark | None = None) -> Census:
         """Counts the flows, and clears the entries that are expired or name a removed backend.
@@ -92,6 +97,11 @@ class DataPath:
 
     def release(self, mark: Mark) -> None:
         self.writer.members.release(mark, set(self.writer.index.services.values()))
+
+    def _distrust_stamps(self) -> None:
+        """See is_vouched_for() in recall.h."""
+        settings = self.maps.state.settings
+        settings.distrusted_stamp = (self.programs.clock() | settings.stamp_slack) + 1
 
     def _flow_tables(self, config: Config, loaded: Mapping[int, FlowTable]) -> dict[int, FlowTable]:
         """A family's table takes its memory when the family gets its first VIP."""
@@ -148,10 +158,26 @@ class DataPath:
             math.ceil(seconds / layout.TICK_SECONDS)
             for seconds in (limits.tcp_transient_timeout, limits.tcp_timeout, limits.udp_timeout)
         )
-        settings.timeouts[0][:] = transient, transient, tcp, udp
-        settings.timeouts[1][:] = udp, transient, tcp, udp
+        # Stale stamps spare the memory, and lengthen timeouts, so short ones go without.
+        slack = _STAMP_SLACK if min(tcp, udp) >= 10 * _STAMP_SLACK else 0
+        settings.timeouts[0][:] = transient, transient, tcp + slack, udp + slack
+        settings.timeouts[1][:] = udp, transient, tcp + slack, udp + slack
+        if settings.stamp_slack != slack:
+            settings.stamp_slack = slack
+            if settings.distrusted_stamp:
+                self._distrust_stamps()
         masks: dict[int, bytes] = {
             prefix.version: prefix.hostmask.packed for prefix in config.node.outer_source
         }
         for index, version in enumerate((4, 6)):
             c.memmove(settings.source_mask[index], masks.get(version, b"").ljust(16, b"\0"), 16)
+
+
+def _rematched(old: Mapping[Frontend, int], new: Mapping[Frontend, int]) -> bool:
+    """Whether a packet that was one service's may now be another's, or none's."""
+    return old is not new and not (old.items() <= new.items() and all(each.exact for each in old))
+
+
+def _relisted(old: Mapping[str, ServicePlan], new: Mapping[str, ServicePlan]) -> bool:
+    guarded = ((name, plan.policy.access) for name, plan in new.items() if plan.policy.access)
+    return any(name not in old or old[name].policy.access != access for name, access in guarded)

@@ -100,7 +100,6 @@ class Feature(IntFlag):
     FORMER_HASH = 1 << 10
     FORMER_SOURCE = 1 << 11
     FORMER_PORT = 1 << 12
-    NEW_LISTS = 1 << 13
 
 
 class FlowState(IntEnum):
@@ -204,6 +203,8 @@ class Settings(c.Structure):
         ("capturing", u32),
         ("handover_cookie", u64),
         ("ifindex", u64),
+        ("stamp_slack", u32),
+        ("distrusted_stamp", u32),
     ]
 
 
@@ -239,13 +240,15 @@ class State(c.Structure):
         ("capture", CaptureFilter),
         ("tables", u32 * SERVICE_IDS),
         ("changed_at", u64 * SERVICE_IDS),
+        ("_padding", u8 * 56),
         ("members", Member * MEMBER_IDS),
         ("frontends", Frontend * FRONTEND_SLOTS),
         ("services", ServiceRecord * SERVICE_IDS),
         ("ranges", Ranges * 2),
         ("features", u32 * SERVICE_IDS),
         ("policies", Policy * SERVICE_IDS),
-        ("_padding", u8 * 32),
+        ("busy_ports", u8 * (1 << 16)),
+        ("_tail", u8 * 32),
     ]
 
 

@@ -44,11 +44,6 @@ class Policies:
         features, policy = _features(plan, loops), self._stage_policy(service, plan, ids)
         if not new:
             features = self._after_the_present(service, features, plan.protocol == "tcp")
-            relisted = bytes(policy.access) != bytes(self._state.policies[service].access)
-            if plan.policy.access and (
-                relisted or self._state.features[service] & Feature.NEW_LISTS
-            ):
-                features |= Feature.NEW_LISTS
         return Draft(table, features, policy)
 
     def publish(self, service: int, draft: Draft) -> None:
@@ -64,8 +59,7 @@ class Policies:
 
     def settle(self, plans: Mapping[int, ServicePlan], open_flows: Callable[[int], int]) -> None:
         """Ends the allowances made for flows from before a change. Call it after each sweep. It
-        takes two in a row: a flow that is being opened is not counted, and every entry must have
-        been refreshed under new lists."""
+        takes two in a row: a flow that is being opened is not counted."""
         before, self._ending = self._ending, {}
         for service, plan in plans.items():
             if features := Feature(self._state.features[service]):
@@ -76,7 +70,7 @@ class Policies:
         self, service: int, features: Feature, plan: ServicePlan, open_flows: Callable[[int], int]
     ) -> Feature:
         """The flags that may now be flipped."""
-        due, state = features & Feature.NEW_LISTS, self._state
+        due, state = Feature(0), self._state
         if features & _FORMER:
             ticks = state.settings.timeouts[0][layout.FlowState.ESTABLISHED]
             if time.monotonic() - state.changed_at[service] / 1e9 > ticks * layout.TICK_SECONDS:

@@ -7,7 +7,7 @@ stores, ordered so that forwarding is right after each, since the daemon may die
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lbctl.addresses import Address
+from lbctl.addresses import PROTOCOL_NUMBERS, Address
 from lbctl.datapath.chunks import Chunks
 from lbctl.datapath.counters import Counters
 from lbctl.datapath.frontends import FrontendIndex
@@ -16,6 +16,8 @@ from lbctl.datapath.maps import Maps
 from lbctl.datapath.members import Members
 from lbctl.datapath.policies import Draft, Policies
 from lbctl.placement.plan import ServicePlan
+
+_PORTS = 1 << 16
 
 
 class _Staged(NamedTuple):
@@ -80,6 +82,10 @@ class Writer:
         for item in staged:
             self._dismiss(item.service, item.members)
         self.plans = dict(plans)
+        if reshaped or any(
+            p.policy.stateless != before[n].policy.stateless for n, p in changed.items()
+        ):
+            self._mark_busy_ports()
 
     def reroute(self, hops: Mapping[Address, Hop]) -> None:
         changed = set(hops)
@@ -94,6 +100,18 @@ class Writer:
         self.policies.settle(
             plans, lambda service: sum(open_flows[n] for n in ids[service].values())
         )
+
+    def _mark_busy_ports(self) -> None:
+        """A stateless service that still has entries finds them by the general path."""
+        marks = {"tcp": bytearray(_PORTS), "udp": bytearray(_PORTS)}
+        stateful = (plan for plan in self.plans.values() if not plan.policy.stateless)
+        for protocol, first, more in {each[1:4] for plan in stateful for each in plan.frontends}:
+            marks[protocol][first : first + more + 1] = bytes([PROTOCOL_NUMBERS[protocol]]) * (
+                more + 1
+            )
+        both = (int.from_bytes(marks["tcp"]) | int.from_bytes(marks["udp"])).to_bytes(_PORTS)
+        on_the_wire = b"".join(both[low::256] for low in range(256))
+        memoryview(self._maps.state.busy_ports).cast("B")[:] = on_the_wire
 
     def _identify(self, plans: Mapping[str, ServicePlan]) -> dict[str, int]:
         """A new name on the frontend of a service that is going is that service, renamed."""

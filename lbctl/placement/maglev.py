@@ -18,7 +18,7 @@ from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow
 DEFAULT_SIZE = 65537
 MAX_SIZE = 1_048_573
 MAX_BACKENDS = 4096
-_TURN = struct.Struct("4I")  # see `struct backend`
+_TURN = struct.Struct("3I4xI12x")  # see `struct backend`
 
 HashMode = Literal["flow", "source", "destination-port"]
 
@@ -77,13 +77,13 @@ def preference(address: Address, seed: int, size: int) -> tuple[int, int]:
 def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: int) -> "array[int]":
     shares = quotas(weights, check_size(size))
     offsets, skips = zip(*preferences, strict=True)
-    turns = b"".join(compress(map(_TURN.pack, offsets, skips, shares, count()), shares))
-    slots = array("H", [0]) * size
+    turns = array("B", b"".join(compress(map(_TURN.pack, offsets, shares, count(), skips), shares)))
+    slots, taken = array("H", [0]) * size, array("H", [0]) * size
     native.library().maglev_fill(
         ctypes.c_void_p(slots.buffer_info()[0]),
-        ctypes.create_string_buffer(2 * size),
+        ctypes.c_void_p(taken.buffer_info()[0]),
         size,
-        ctypes.create_string_buffer(turns),
+        ctypes.c_void_p(turns.buffer_info()[0]),
         len(turns) // _TURN.size,
     )
     return slots

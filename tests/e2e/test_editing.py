@@ -28,11 +28,11 @@ def test_a_service_from_nothing_to_nothing(site):
         (f"backend undrain web {one.ipv4}", {"be1", "be2"}),
         (f"backend set web {two.ipv6.upper()} --weight 0", {"be1"}),
         (f"service set web --backend {two.ipv4} --slow-start 1s", {"be2"}),
-        ("service set web --unset slow-start --check type='tcp',rise=1", {"be2"}),
         (
             f"service set web --second-chance --steer clients='::/0',backends='{two.ipv4}'",
             {"be2"},
         ),
+        ("service set web --unset slow-start steer --check type='tcp',rise=1", {"be2"}),
     ):
         balancer.lbctl(*command.split())
         assert reached(site) == expected, command

@@ -52,6 +52,8 @@ class Rig:
         self.datapath.writer.settle(self.datapath.census().open_flows)
 
     def flush(self):
+        """With no entries, no stamp is left to distrust."""
+        self.datapath.maps.state.settings.distrusted_stamp = 0
         for table in self.datapath.programs.flows.values():
             table.map.memory[:] = bytes(len(table.map.memory))
 

@@ -157,6 +157,26 @@ def test_a_change_of_mode_keeps_flows(rig, first, then):
         rig.sweep()
 
 
+@FAMILIES
+def test_open_flows_follow_their_frontend_at_once_and_later(rig, version):
+    def owners():
+        return {
+            rig.backend(numbered(number, ACK, version)) for number in range(10) for _ in range(3)
+        }
+
+    other = service("other", POOL[2:3], vip="203.0.113.99")
+    for text, expected in (
+        (service("web", POOL[:1], port="1-99"), POOL[0]),
+        (service("web", POOL[:1], port="1-99") + service("narrow", POOL[1:2]), POOL[1]),
+        (service("web", POOL[:1]) + service("narrow", POOL[1:2], port=81), POOL[0]),
+        (service("web", POOL[:1], port=82), None),
+    ):
+        rig.configure(SMALL_TABLES + text + other)
+        assert owners() == {expected}
+        rig.skip_time(8)
+        assert owners() == {expected}
+
+
 def test_a_stateless_service_leaves_the_table_alone(rig):
     web(rig, backends=POOL[:1])
     for flags in (SYN, ACK):
@@ -209,9 +229,7 @@ def test_the_longest_prefix_decides_also_for_open_flows_but_not_for_errors(rig):
     clients = ["10.0.0.1", "10.1.0.1", "10.1.2.3", "11.0.0.1", CLIENT[6]]
     expected = ["forwarded", "drop_denied", "forwarded", "drop_not_allowed", "drop_not_allowed"]
     assert [outcome(rig, quick(client, 9)) for client in clients] == expected
-    rig.skip_time(2)
-    for _ in range(2):
-        rig.sweep()
+    rig.skip_time(8)
     assert [outcome(rig, quick(client, 9)) for client in clients * 3] == expected * 3
     quote = IP(src=VIP[4], dst="10.0.0.1") / tcp(9, sport=80)
     assert outcome(rig, arriving(ip(4, "11.0.0.1") / ICMP(type=3, code=4) / quote)) == "forwarded"

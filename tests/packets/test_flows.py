@@ -92,7 +92,7 @@ def test_idle_flows_expire_and_busy_ones_do_not(new_rig, protocol, packets, time
         for flags in packets:
             rig.run(numbered(number, flags, protocol=protocol))
     rig.configure(both([DRAINED, NEW]))
-    rig.skip_time(timeout - 10)
+    rig.skip_time(timeout - 4)
     assert rig.backend(numbered(0, protocol=protocol)) == OLD
     rig.skip_time(16)
     assert rig.datapath.census().entries[4] == 1
@@ -111,7 +111,7 @@ def test_expiry_needs_no_sweep(new_rig):
     rig = new_rig(both([OLD]))
     open_flows(rig, 1, protocol=UDP)
     rig.configure(both([DRAINED, NEW]))
-    rig.skip_time(66)
+    rig.skip_time(72)
     assert lost(rig, 1, protocol=UDP) == 1
 
 
@@ -162,7 +162,7 @@ def test_a_full_table_gives_up_idle_flows_and_no_others(new_rig):
     open_flows(rig, 8000)
     assert (rig.events()["flow_evicted"], rig.datapath.census().entries[4]) == (0, 2048)
     assert rig.events()["flow_table_full"] > 5000
-    rig.skip_time(34)
+    rig.skip_time(40)
     open_flows(rig, 200, protocol=UDP)
     rig.configure(both([DRAINED, NEW], flows=flows))
     assert rig.events()["flow_evicted"] == 200

@@ -114,7 +114,7 @@ def test_golden_flows(protocol, client, vip, seed, digest, slot, backend):
 @pytest.mark.parametrize("python_hash_seed", ["1", "2"])
 def test_golden_table(python_hash_seed):
     code = (
-        "import ipaddress, xxhash; from lbctl.decide import maglev;"
+        "import ipaddress, xxhash; from lbctl.placement import maglev;"
         f"weights = {{ipaddress.ip_address(a): w for a, w in set({BACKENDS}.items())}};"
         "print(xxhash.xxh64_hexdigest(maglev.build(weights, 0, 65537).slots.tobytes()))"
     )

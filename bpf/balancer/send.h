@@ -1,0 +1,61 @@
+// Sends a plain packet to its member, where that takes IP-in-IP by the link that it came from.
+#pragma once
+
+#include "../common/plain.h"
+#include "encap.h"
+
+INLINE bool is_plain_exit(const struct member *member, u32 length)
+{
+	u32 exit = member->exit;
+
+	OPAQUE(exit); // or it is compared as a byte, which takes longer
+	return likely(exit - EXIT_IPV4 <= EXIT_IPV6 - EXIT_IPV4) && likely(length <= member->room);
+}
+
+OUTLINE int drop_for_want_of_headroom(u32 id)
+{
+	struct counters *count = own_counters();
+
+	if (count) {
+		count->services[bounded(member_at(id)->service, SERVICE_IDS)].drops++;
+		count->verdicts[VERDICT_DROP_NO_HEADROOM]++;
+	}
+	return XDP_DROP;
+}
+
+// The packet is read again afterwards, which costs less than keeping its fields across the call.
+INLINE int send_in_family(struct xdp_md *ctx, bool inner_ipv6, const struct member *member, u32 id,
+                          bool ipv6, bool hit)
+{
+	if (unlikely(bpf_xdp_adjust_head(ctx, -ip_header_bytes(ipv6))))
+		return drop_for_want_of_headroom(id);
+	struct counters *count = own_counters();
+	void *frame = frame_start(ctx), *ip = frame + ETHERNET_BYTES + ip_header_bytes(ipv6);
+	struct plain_packet packet = {};
+
+	if (unlikely(!count || ip + ip_header_bytes(inner_ipv6) + sizeof(u32) > frame_end(ctx)))
+		return XDP_DROP;
+	if (inner_ipv6)
+		parse_plain_ipv6(ip, &packet);
+	else
+		parse_plain_ipv4(ip, &packet);
+	count->events[EVENT_FLOW_HIT] += hit;
+	count->verdicts[VERDICT_FORWARDED]++;
+	count_traffic(count, id, packet.length);
+
+	struct inner inner = {0, packet.length, packet.traffic_class, inner_ipv6};
+	packet.flow.ports = *(u32 *)(ip + ip_header_bytes(inner_ipv6));
+	if (ipv6 || unlikely(state.settings.source_mask[0].words[0]))
+		inner.entropy = flow_entropy(&packet.flow);
+	write_ethernet(frame, member, ethertype_of(ipv6));
+	write_outer(frame + ETHERNET_BYTES, member, ipv6, &inner, ipip_protocol(&inner),
+	            inner.length);
+	return XDP_TX;
+}
+
+// `hit` says that the member came from the connection table, and has not been counted so.
+INLINE int send_plain(struct xdp_md *ctx, bool ipv6, const struct member *member, u32 id, bool hit)
+{
+	return likely(member->ipv6 == ipv6) ? send_in_family(ctx, ipv6, member, id, ipv6, hit)
+	                                    : send_in_family(ctx, ipv6, member, id, !ipv6, hit);
+}
