@@ -12,7 +12,8 @@ test-linux-%: vm-packages bytecode
 	vm-testbed/run $* $(VM_PYTEST) tests/vm tests/packets
 
 test-vm-quick: vm-packages bytecode vagrant-validate
-	VM_SECONDS=600 vm-testbed/run 6.1 $(VM_PYTEST) tests/vm/test_load.py tests/vm/test_tunnels.py tests/vm/test_chain.py
+	VM_SECONDS=600 vm-testbed/run 6.1 $(VM_PYTEST) -k 'not gue_and_gre' \
+		tests/vm/test_load.py tests/vm/test_tunnels.py tests/vm/test_chain.py
 
 vagrant-validate: vm-packages
 	scripts/install-packages $(VAGRANT_PACKAGES)

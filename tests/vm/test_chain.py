@@ -2,7 +2,7 @@
 
 from ipaddress import ip_address, ip_network
 
-from lbctl.agent import attachment
+from lbctl.agent import programs
 from lbctl.datapath.flows import FlowTable, buckets_for
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.programs import Programs
@@ -19,9 +19,11 @@ def test_a_filter_the_balancer_and_the_agent_run_in_turn(tmp_path):
     build(path := tmp_path / "example.o", EXAMPLE.read_text().replace("xdp.frags", "xdp"))
     host = Host("pins", tmp_path)
     try:
-        maps, counted = Maps(host.path("/sys/fs/bpf")), attachment.new_counters()
+        maps, counted = Maps(host.path("/sys/fs/bpf")), programs.new_counters()
         flows = {version: FlowTable.create(maps, version, buckets_for(128)) for version in (4, 6)}
-        agent = attachment.load([ip_address(VIP4)], [ip_network("192.0.2.0/24")], 1480, counted)
+        agent = programs.load(
+            programs.Settings([ip_address(VIP4)], [ip_network("192.0.2.0/24")], 1480), counted, 2
+        )
         stages = [
             Stage(objects.load(path.read_bytes(), None, {}).program, chain.new_counters()),
             Stage(Programs(maps, flows).balancer, chain.new_counters()),
@@ -34,4 +36,4 @@ def test_a_filter_the_balancer_and_the_agent_run_in_turn(tmp_path):
         host.close()
     first, second = (chain.read_counters(stage.counters) for stage in stages[:2])
     assert (first["drop"], first["pass"], sum(second.values()), second["pass"]) == (2, 2, 2, 2)
-    assert attachment.read_counters(counted)["passed"] == 2
+    assert programs.read_counters(counted)["passed"] == 2
