@@ -76,7 +76,8 @@ INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
 
 // Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
 // followed.
-INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struct counters *count)
+INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, bool last_try,
+                       struct counters *count)
 {
 	struct flow_place at = locate_flow(flow);
 	u32 now = clock_now();
@@ -84,7 +85,7 @@ INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, struc
 	if (!at.entry || entry_expired(at.detail, timeouts_of(flow), now))
 		return 0;
 	if (!member_keeps(at.detail, service)) {
-		count->events[EVENT_FLOW_MOVED]++;
+		count->events[EVENT_FLOW_MOVED] += last_try;
 		return 0;
 	}
 	u32 before = entry_state(at.detail), member = entry_member(at.detail);
@@ -141,7 +142,7 @@ INLINE u32 recall_in_family(const struct decision *decision, bool ipv6, struct c
 	flow.ipv6 = ipv6;
 	return decision->icmp_error
 	               ? peek_flow(decision->service, &flow)
-		       : follow_flow(decision->service, &flow, decision->tcp_flags, count);
+		       : follow_flow(decision->service, &flow, decision->tcp_flags, true, count);
 }
 
 OUTLINE u32 recall_member(const struct decision *decision)

@@ -1,5 +1,6 @@
 // Plain packets that the common path leaves, and that are too many to afford the general one: the
-// host's own, a SYN flood, and those of services that are stateless or have a history.
+// host's own, a SYN flood, those that refresh an entry, and those of services that are stateless or
+// have a history.
 #pragma once
 
 #include "general.h"
@@ -23,10 +24,15 @@ INLINE int balance_plain(struct xdp_md *ctx, bool ipv6, u32 id)
 		count->verdicts[VERDICT_PASSED]++;
 		return XDP_PASS;
 	}
-	if (id && !is_sole_owner(id, service, &packet.flow))
-		return balance_any(ctx, plain, service, id);
-	if (!id && service && (syn || features & FEATURE_NO_LOOKUP))
+	if (id) {
+		if (!is_sole_owner(id, service, &packet.flow))
+			return balance_any(ctx, plain, service, id);
+	} else if (service && (syn || features & FEATURE_NO_LOOKUP)) {
 		id = choose_by_hash(service, features, &packet.flow, syn, count);
+	} else if (service && !(features & (FEATURE_ACCESS | FEATURE_HISTORY | FEATURE_QUIC))) {
+		id = follow_flow(service, &packet.flow, packet.tcp_flags, false, count);
+		count->events[EVENT_FLOW_HIT] += id != 0;
+	}
 	if (!id || !is_plain_exit(member_at(id), packet.length))
 		return balance_any(ctx, plain, service, id);
 	return send_plain(ctx, ipv6, member_at(id), id, false);
