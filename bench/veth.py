@@ -1,6 +1,7 @@
 """Packets a second over veth, on one core that also makes and counts them."""
 
 import ctypes as c
+import errno
 import json
 import os
 import socket
@@ -65,9 +66,14 @@ class Wire:
         """The seconds taken, and the packets that came back addressed to a backend."""
         _DELIVERED.pack_into(self._sink.memory, 0, 0)
         send_many, began = c.CDLL(None, use_errno=True).sendmmsg, time.perf_counter()
-        for _ in range(batches):
-            if send_many(self.socket.fileno(), self._messages, _FLOWS, 0) < 0:
+        left = batches * _FLOWS
+        while left:
+            sent = send_many(self.socket.fileno(), self._messages, wanted := min(left, _FLOWS), 0)
+            if sent < 0 and c.get_errno() != errno.ENOBUFS:
                 raise OSError(c.get_errno(), os.strerror(c.get_errno()))
+            if sent < wanted:  # the ring is full, since its work has been put off to a thread
+                os.sched_yield()
+            left -= max(sent, 0)
         elapsed = time.perf_counter() - began
         time.sleep(0.02)  # for any that are still queued
         return elapsed, _DELIVERED.unpack_from(self._sink.memory)[0]
@@ -108,9 +114,9 @@ def _rate(name: str, wire: Wire, packets: int) -> float:
     batches = packets // _FLOWS
     wire.send(batches // 4)  # makes the flows' entries, and takes back the caches
     (seconds, delivered), packets = wire.send(batches), batches * _FLOWS
-    if delivered != packets:
+    if delivered < 0.99 * packets:  # the ring on the way back may overflow too
         raise click.ClickException(f"{name} forwarded {delivered} of {packets} packets")
-    return packets / seconds / 1e6
+    return delivered / seconds / 1e6
 
 
 @click.command(help=__doc__)

@@ -2,8 +2,9 @@
 
 import ipaddress
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal, Self
+
+from lbctl import caches
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Prefix = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -12,7 +13,6 @@ Protocol = Literal["tcp", "udp"]
 
 PROTOCOL_NUMBERS: dict[Protocol, int] = {"tcp": 6, "udp": 17}
 PROTOCOL_NAMES = {number: name for name, number in PROTOCOL_NUMBERS.items()}
-_CACHED = 1 << 15
 
 
 class _Quick:
@@ -38,13 +38,13 @@ class IPv6Address(_Quick, ipaddress.IPv6Address):
     pass
 
 
-@lru_cache(maxsize=_CACHED)
+@caches.by_address
 def _shared(packed: bytes) -> Address:
     """One object for each address, which dictionaries then match without comparing."""
     return IPv4Address(packed) if len(packed) == 4 else IPv6Address(packed)
 
 
-@lru_cache(maxsize=_CACHED)
+@caches.by_address
 def parse_address(text: str) -> Address:
     """An IPv4-mapped IPv6 address is the IPv4 address that it holds."""
     try:

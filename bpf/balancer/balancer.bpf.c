@@ -38,9 +38,7 @@ INLINE int balance_family(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 
 	if (likely(action > NOT_COMMON))
 		return action;
-	asm volatile("" ::
-	                     : "memory"); // or the packet's fields are kept in registers for what
-	                                  // follows
+	FORGET_LOADS(); // or the common path would keep the packet's fields for what follows
 	return balance_plain(ctx, ipv6, NOT_COMMON - action);
 }
 

@@ -159,8 +159,7 @@ OUTLINE int inspect(struct xdp_md *ctx, u32 sampled)
 	return 0;
 }
 
-// `service` and `member` are zero unless they have been found. Where returns are guarded against
-// speculation, a call costs a fifth of a packet, so new flows and tunnels make none from here.
+// `service` and `member` are zero unless they have been found.
 OUTLINE int balance_any(struct xdp_md *ctx, u32 form, u32 service, u32 member)
 {
 	struct scratch *own = own_scratch();

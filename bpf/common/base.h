@@ -12,7 +12,8 @@ typedef long long s64;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "only little-endian hosts are supported");
 
-// A call costs as much as a tenth of a packet, so the common path makes none of its own.
+// Where returns are guarded against speculation, a call costs a quarter of a packet, so the
+// frequent paths make next to none of their own.
 #define INLINE static inline __attribute__((always_inline, unused))
 
 // The verifier checks such a function once, not once for every path that reaches it. It takes
@@ -28,6 +29,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "only little-endian ho
 
 // Stops the compiler from removing or rewriting a bound that the verifier needs to see.
 #define OPAQUE(x) asm volatile("" : "+r"(x))
+
+// Makes the compiler read memory anew from here on.
+#define FORGET_LOADS() asm volatile("" ::: "memory")
 
 #define swap16 __builtin_bswap16
 #define swap32 __builtin_bswap32

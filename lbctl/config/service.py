@@ -1,11 +1,12 @@
 """A `[service.NAME]` table."""
 
 from collections.abc import Hashable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Annotated, Literal, Self, TypeVar, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator, model_validator
 
+from lbctl import caches
 from lbctl.addresses import Address, Prefix, Protocol, Vip, parse_host_address, parse_vip, sample_of
 from lbctl.config import features
 from lbctl.config.check import Check, parse_check
@@ -43,7 +44,7 @@ class Backend(Section):
     server_id: ServerId = None
 
 
-@lru_cache(maxsize=1 << 15)
+@caches.by_address
 def _plain_backend(text: str) -> Backend:
     """Shared, since a large file names the same backends in service after service."""
     parse_host_address(text)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import time
 from array import array
 
+from lbctl import caches
 from lbctl.api.types import Rates
 from lbctl.daemon import systemd
 from lbctl.daemon.balancer import Balancer
@@ -19,6 +21,8 @@ _BEAT_SECONDS = 0.5
 _SWEEP_SECONDS = 30
 _HUNG_SECONDS = 60
 _REPORTS_A_BEAT = 256
+
+_LIBC = ctypes.CDLL(None)
 
 log = logging.getLogger("lbctl")
 
@@ -71,6 +75,8 @@ class Upkeep:
                 async with balancer.lock:
                     await balancer.writer.run(self._datapath.release, mark)
                     self._datapath.writer.settle(self._census.open_flows)
+            caches.trim(len(balancer.hops) + len(balancer.config.vips))
+            await self._sweeper.run(_return_free_memory)
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def census(self) -> Census:
@@ -141,3 +147,9 @@ class Upkeep:
             for old, new in zip(before, totals, strict=True)
         )
         self.rates = Rates(packets=packets, bytes=size, drops=drops, new_flows=flows)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps each thread's peak otherwise."""
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

@@ -39,12 +39,12 @@ class Counters:
         for cpu in self._cpus:
             retired.packets += cpu.members[member].packets
             retired.bytes += cpu.members[member].bytes
-            cpu.members[member] = layout.Traffic()
+            _clear(cpu.members[member])
 
     def reset_service(self, service: int) -> None:
-        self._maps.state.services[service].retired = layout.Traffic()
+        _clear(self._maps.state.services[service].retired)
         for cpu in self._cpus:
-            cpu.services[service] = layout.ServiceCounters()
+            _clear(cpu.services[service])
 
     def _sum(self, offset: int, words: int) -> "array[int]":
         totals = array("Q", bytes(8 * words))
@@ -56,3 +56,8 @@ class Counters:
             c.c_void_p(totals.buffer_info()[0]),
         )
         return totals
+
+
+def _clear(record: c.Structure) -> None:
+    """Not by assigning a new one, of which ctypes would keep a note for ever."""
+    c.memset(c.addressof(record), 0, c.sizeof(record))

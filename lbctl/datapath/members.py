@@ -6,9 +6,9 @@ All of this bookkeeping is recovered from the records, so a new daemon carries o
 
 import struct
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from typing import get_args
 
+from lbctl import caches
 from lbctl.addresses import PROTOCOL_NUMBERS, Address, Protocol, pad, unpad
 from lbctl.datapath import layout
 from lbctl.datapath.counters import Counters
@@ -154,7 +154,7 @@ class Members:
                 self._words[index] = word
 
 
-@lru_cache(maxsize=1 << 14)
+@caches.by_address
 def _route(address: Address, hop: Hop, forward: Forward, marked: bool) -> bytes:
     """Cached, since a large site has the same backends in service after service."""
     hop, kind = hop.by(forward), (address.version == 6, _FORWARDS.index(forward), marked)

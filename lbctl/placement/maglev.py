@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from xxhash import xxh64_intdigest
 
-from lbctl import native
+from lbctl import caches, native
 from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow
 
 DEFAULT_SIZE = 65537
@@ -89,7 +89,7 @@ def fill(preferences: Sequence[tuple[int, int]], weights: Sequence[int], size: i
     return slots
 
 
-@lru_cache(maxsize=1 << 15)
+@caches.by_address
 def _entrant(address: Address, weight: int, seed: int, size: int) -> tuple[Any, ...]:
     """Its place in the order, itself, its preference and its weight."""
     return address.version << 128 | int(address), address, preference(address, seed, size), weight

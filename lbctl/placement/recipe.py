@@ -2,22 +2,22 @@
 
 import struct
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from lbctl import caches
 from lbctl.addresses import Address, pad, parse_address, unpad
 from lbctl.placement.maglev import MAX_BACKENDS
 
 _ENTRY = struct.Struct("!17sI")  # big-endian, so that entries sort as a table's backends do
 
 
-@lru_cache(maxsize=1 << 15)
+@caches.by_address
 def key_of(address: Address) -> bytes:
     return address.version.to_bytes() + pad(address)
 
 
-@lru_cache(maxsize=1 << 15)
+@caches.by_address
 def address_of(key: bytes) -> Address:
     return unpad(key[1:], key[0] == 6)
 
