@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MOST = 1 << 15
+_MOST = 1 << 17
 _SPARE = 256
 _caches: list[Any] = []
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Self
 
+from lbctl import caches
 from lbctl.addresses import Address, canonical_order, parse_host_address
 from lbctl.config.service import Backend
 
@@ -35,7 +36,7 @@ class Found:
         return frozenset(backend.address for backend in self.backends)
 
 
-@lru_cache(maxsize=1 << 17)
+@caches.by_address
 def as_backend(address: Address, drain: bool = False) -> Backend | None:
     """None for an address that no source may point the balancer and its checks at."""
     try:
