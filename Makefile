@@ -21,7 +21,8 @@ test:
 	$(MAKE) test-host test-vm-quick
 
 test-host: test-packages lint bytecode
-	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes \
+		--numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Needs kube-apiserver on PATH; conda-forge has it in kubernetes-server.
 test-kubernetes: test-packages $(VENV)/tools
@@ -71,6 +72,7 @@ test-packages:
 
 all-packages: demo-packages
 	scripts/install-packages $(TEST_PACKAGES) $(VM_PACKAGES) $(VAGRANT_PACKAGES)
+	vm-testbed/fetch-kernel 6.1
 
 include vm-testbed/targets.mk
 
