@@ -1,7 +1,6 @@
 """Times the daemon: how fast verdicts take effect, what checks cost, and a large configuration."""
 
 import contextlib
-import json
 import signal
 import statistics
 import subprocess
@@ -11,9 +10,7 @@ from collections.abc import Callable
 from ipaddress import IPv4Address
 from pathlib import Path
 
-import click
-
-from bench import listeners, shared_backend, traffic
+from bench import listeners, runner, shared_backend, traffic
 from bench.meter import started
 from bench.programs import attached_program
 from bench.usage import cpu_seconds, memory_mib, pinned_map, scrape
@@ -181,13 +178,7 @@ BENCHMARKS: dict[str, Callable[[Site], Figures]] = {
 }
 
 
-@click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
-def main(names: tuple[str, ...]) -> None:
-    for name in names or BENCHMARKS:
-        with Site() as site:
-            figures = {key: round(value, 2) for key, value in BENCHMARKS[name](site).items()}
-        click.echo(json.dumps({"benchmark": name, **figures}))
+main = runner.command(BENCHMARKS, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Times an edit across a fleet, and measures what a fleet asks of etcd and of its backends."""
 
 import asyncio
-import json
 import os
 import statistics
 import time
@@ -10,9 +9,7 @@ from collections.abc import Callable, Iterator
 from ipaddress import IPv4Address
 from pathlib import Path
 
-import click
-
-from bench import traffic
+from bench import runner, traffic
 from lbctl import __version__
 from lbctl.api.types import Event
 from lbctl.config.fleet import Fleet
@@ -198,13 +195,7 @@ BENCHMARKS: dict[str, Callable[[Site], Figures]] = {
 }
 
 
-@click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS)))
-def main(names: tuple[str, ...]) -> None:
-    for name in names or BENCHMARKS:
-        with Site() as site:
-            figures = {key: round(value, 2) for key, value in BENCHMARKS[name](site).items()}
-        click.echo(json.dumps({"benchmark": name, **figures}))
+main = runner.command(BENCHMARKS, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """A real etcd cluster on lab hosts."""
 
 import json
-import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,9 +35,6 @@ class EtcdMember(Machine):
     def kill(self) -> None:
         self.process.kill()
         self.process.wait()
-
-    def wipe(self) -> None:
-        shutil.rmtree(self.path("/run/etcd"))
 
     def is_up(self) -> bool:
         return self.process.poll() is None

@@ -2,10 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from lbctl.api.types import FleetStatus
-from lbctl.errors import LbctlError
 from lbctl.lab.host import wait_for
 from lbctl.lab.roles import Balancer
 from lbctl.lab.site import Site
@@ -16,7 +14,7 @@ def start_together(balancers: Sequence[Balancer]) -> None:
     for balancer in balancers:
         balancer.launch()
     for balancer in balancers:
-        wait_for(partial(_answers, balancer), f"{balancer.name}'s daemon", 120)
+        wait_for(balancer.answers, f"{balancer.name}'s daemon", 120)
 
 
 def wait_for_agreement(balancers: Sequence[Balancer], seconds: float = 30) -> FleetStatus:
@@ -39,12 +37,3 @@ def cut_off(site: Site, balancer: Balancer, *networks: str) -> Iterator[None]:
         yield
     finally:
         site.router.ip(*(f"rule del {rule}" for rule in rules))
-
-
-def _answers(balancer: Balancer) -> bool:
-    if balancer.daemon.poll() is not None:
-        raise LbctlError(f"{balancer.name}'s daemon ended: {balancer.log()[-2000:]}")
-    try:
-        return bool(balancer.api.fleet())
-    except LbctlError:
-        return False

@@ -128,7 +128,7 @@ class Balancer(Machine):
 
     def start_daemon(self, *options: str) -> None:
         self.launch(*options)
-        wait_for(self._answers, f"{self.name}'s daemon", 60)
+        wait_for(self.answers, f"{self.name}'s daemon", 60)
 
     def stop_daemon(self, how: signal.Signals = signal.SIGTERM) -> int:
         self.daemon.send_signal(how)
@@ -137,7 +137,7 @@ class Balancer(Machine):
     def log(self) -> str:
         return (self.directory / "daemon.log").read_text()
 
-    def _answers(self) -> bool:
+    def answers(self) -> bool:
         if self.daemon.poll() is not None:
             raise LbctlError(f"{self.name}'s daemon ended: {self.log()[-2000:]}")
         try:

@@ -39,7 +39,7 @@ class Node:
         host.daemon = host.start(
             "daemon.log", "setpriv", "--no-new-privs", UNIT_CAPABILITIES, *LBCTL, "run"
         )
-        wait_for(host._answers, "the daemon", 60)
+        wait_for(host.answers, "the daemon", 60)
 
     def configure(self, *entries):
         listed = ", ".join(each if each[0] == "{" else json.dumps(each) for each in entries)
