@@ -19,7 +19,6 @@ from lbctl.kernel import netlink
 
 _MOST_MEMBERS = 20_000  # listing more would take seconds
 _SAMPLED_SERVICES = 8
-_SIZES_SECONDS = 0.5
 _MAY_BALANCE = "not probed: it may be a balancer too, and pass a direct probe on; run doctor there"
 
 
@@ -123,12 +122,15 @@ def _judge_own(
 
 
 def _probe(aimed: Sequence[Target], routed: list[Probe]) -> Heard:
-    """Controls wait for the second round, since they would use up a backend's ICMP errors."""
+    """The order saves ICMP errors, of which a host sends few. Controls would use up a backend's.
+    Routed probes draw redirects, and with each a Linux router restarts its wait to send an error.
+    """
     with open_prober() as prober:
         heard = prober.heard
-        prober.ask(routed + [p for target in aimed for p in target.tunnelled() + target.plain()])
+        prober.ask(p for target in aimed for p in target.tunnelled() + target.plain())
         prober.ask(p for target in aimed for p in target.second_round(heard))
-        prober.ask((p for target in aimed for p in target.smaller_sizes(heard)), _SIZES_SECONDS)
+        prober.ask((p for target in aimed for p in target.smaller_sizes(heard)), tries=2)
+        prober.ask(routed)
     return heard
 
 

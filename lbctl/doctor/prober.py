@@ -12,8 +12,8 @@ from lbctl.doctor import answers, packets, sockets
 from lbctl.doctor.answers import Bounce, Heard, Reply
 from lbctl.doctor.packets import Probe
 
-ROUND_SECONDS = 1.4  # a host that has spent its allowance of ICMP errors gets one more a second
 _RESEND_SECONDS = 0.3
+_TRIES = 5  # a host that has spent its allowance of ICMP errors gets one more a second
 
 
 class Prober:
@@ -24,17 +24,18 @@ class Prober:
         self._tunnel_port, self._plain_port, self._udp_port = tunnel_port, plain_port, udp_port
         self._probes: dict[int, Probe] = {}
 
-    def ask(self, probes: Iterable[Probe], seconds: float = ROUND_SECONDS) -> None:
+    def ask(self, probes: Iterable[Probe], tries: int = _TRIES) -> None:
         """Returns early once all are settled. Datagrams need no answer, so they go first."""
         ordered = sorted(dict.fromkeys(probes), key=lambda probe: probe.kind != "udp")
         waiting = dict(zip(random.sample(range(1, 1 << 31), len(ordered)), ordered, strict=True))
         self._probes |= waiting
-        deadline = time.monotonic() + seconds
-        while self._awaits(waiting) and time.monotonic() < deadline:
+        for _ in range(tries):
+            if not self._awaits(waiting):
+                return
             for token, probe in waiting.items():
                 if not self.heard.settled(probe):
                     self._send(probe, packets.question(probe, self._port(probe), token))
-            self._listen(waiting, min(deadline, time.monotonic() + _RESEND_SECONDS))
+            self._listen(waiting, time.monotonic() + _RESEND_SECONDS)
 
     def _awaits(self, waiting: dict[int, Probe]) -> bool:
         return any(p.kind != "udp" and not self.heard.settled(p) for p in waiting.values())

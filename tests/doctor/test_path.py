@@ -92,7 +92,7 @@ def test_a_router_that_rejects_tunnel_packets(lab, balancer):
     with firewall(lab.router, "forward", "meta l4proto { 4, 41 } reject"):
         report = Report(balancer)
     assert report.broken == {"outer source"}
-    assert "rejects" in report.text("outer source")
+    assert f"{lab.backends[0].ipv4}: 192.0.2.1 rejects" in report.text("outer source")
 
 
 def test_a_router_that_filters_the_outer_source(lab, balancer):
