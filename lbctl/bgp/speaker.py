@@ -62,9 +62,11 @@ class Speaker:
         self._supervisor.heartbeat()
 
     async def settled(self, timeout: float) -> bool:
-        """Whether ExaBGP acknowledged in time everything that was asked so far."""
+        """Whether ExaBGP acknowledged in time everything that was asked so far. If so,
+        `status` is no older than this call."""
         if self._stopping:
             return bool((await asyncio.wait([self._stopping], timeout=timeout))[0])
+        self._desired.revise()  # an earlier report may have missed a session that has come up since
         serial = self._desired.serial
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):

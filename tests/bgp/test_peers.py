@@ -57,7 +57,8 @@ def test_a_new_hold_time_or_router_id_renews_the_session(site, node):
         node.configure(keys)
         wait_for(lambda shown=shown: shown in bird.ask("show protocols all one"), shown)
         expect_route(site.router, VIP4, node.host.ipv4)
-    wait_for(lambda: node.route(VIP4)[0], "the status to follow the router")
+    node.settle()
+    assert node.route(VIP4)[0]
 
 
 def test_failures_to_connect_are_explained_once(site, bird, node):
