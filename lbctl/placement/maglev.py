@@ -18,7 +18,7 @@ from lbctl.addresses import PROTOCOL_NUMBERS, Address, Flow
 DEFAULT_SIZE = 65537
 MAX_SIZE = 1_048_573
 MAX_BACKENDS = 4096
-_TURN = struct.Struct("3I4xI12x")  # see `struct backend`
+_TURN = struct.Struct("3I4xI28x")  # see `struct backend`
 
 HashMode = Literal["flow", "source", "destination-port"]
 

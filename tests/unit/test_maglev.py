@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from ipaddress import ip_address
+from itertools import zip_longest
 
 import pytest
 from hypothesis import given
@@ -27,12 +28,15 @@ def reference(weights, seed, size):
     slot = {a: xxh64_intdigest(b"\0" + a.packed, seed) % size for a in backends}
     skip = {a: xxh64_intdigest(b"\1" + a.packed, seed) % (size - 1) + 1 for a in backends}
     table = [None] * size
-    while backends := [a for a in backends if quota[a]]:
-        for a in backends:
-            while table[slot[a]] is not None:
-                slot[a] = (slot[a] + skip[a]) % size
-            table[slot[a]] = a
-            quota[a] -= 1
+
+    def turns(a, at, step):
+        for _ in range(quota[a]):
+            while table[at] is not None:
+                at = (at + step) % size
+            table[at] = a
+            yield
+
+    list(zip_longest(*(turns(a, slot[a], skip[a]) for a in backends)))
     return table
 
 
@@ -60,9 +64,10 @@ def test_the_native_builder_equals_the_reference(weights, seed, size):
     assert owners(weights, seed, size) == reference(weights, seed, size)
 
 
-def test_they_are_equal_at_full_size_too():
+@pytest.mark.parametrize("size", [maglev.DEFAULT_SIZE, maglev.MAX_SIZE])
+def test_they_are_equal_at_full_size_too(size):
     weights = pool(*range(1, 101))
-    assert owners(weights) == reference(weights, 0, 65537)
+    assert owners(weights, size=size) == reference(weights, 0, size)
 
 
 @pytest.mark.parametrize("weights", [(1, 10), (100, 1000), (1, 65535), (0, 7, 7), (100,) * 4096])
