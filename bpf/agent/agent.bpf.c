@@ -63,7 +63,12 @@ INLINE enum agent_counter receive(struct xdp_md *ctx, u32 link_bytes, u16 type)
 SEC("xdp.frags")
 int lbctl_agent(struct xdp_md *ctx)
 {
-	if (likely(unwrap_usual(ctx))) {
+	void *frame = frame_start(ctx), *end = frame_end(ctx);
+	const struct ipv4 *outer = frame + ETHERNET_BYTES;
+
+	if (likely(is_usual(frame, end)) &&
+	    (likely(outer->id != IPV4_MARK) || is_established(ctx, outer + 1, end))) {
+		unwrap_usual(ctx, frame);
 		count(AGENT_OPENED);
 		return XDP_PASS;
 	}

@@ -164,6 +164,25 @@ OUTLINE int is_connected(struct xdp_md *ctx, const struct connection *connection
 	return connected;
 }
 
+// A short cut to OWNED, for a packet under a bare IPv4 header. Its addresses and ports lie as they
+// do in the kernel's tuple.
+INLINE bool is_established(struct xdp_md *ctx, const struct ipv4 *ip, const void *end)
+{
+	const struct tcp *tcp = (const void *)(ip + 1);
+	struct bpf_sock_tuple *tuple = (void *)&ip->source;
+
+	if ((void *)(tcp + 1) > end || ip->protocol != PROTOCOL_TCP || tcp->flags & TCP_SYN ||
+	    ip->fragment & ~IPV4_DONT_FRAGMENT)
+		return false;
+	struct bpf_sock *socket =
+	        bpf_skc_lookup_tcp(ctx, tuple, sizeof(tuple->ipv4), BPF_F_CURRENT_NETNS, 0);
+	if (!socket)
+		return false;
+	bool established = socket->state == BPF_TCP_ESTABLISHED;
+	bpf_sk_release(socket);
+	return established;
+}
+
 // `asked` has the packet's start and family, and `last`.
 INLINE enum ownership ownership_of(struct xdp_md *ctx, struct inquiry *asked)
 {

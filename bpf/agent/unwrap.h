@@ -148,31 +148,31 @@ INLINE bool mark_congested(void *ip, bool ipv6)
 	return true;
 }
 
-// Opens what most packets are, with no search: unmarked IPv4 in IPv4, from the usual source to a
-// usual VIP. It accepts only what the general path would.
-INLINE bool unwrap_usual(struct xdp_md *ctx)
+// What most packets are, told with no search: IPv4 in IPv4, from the usual source to a usual VIP.
+// It accepts only what the general path would.
+INLINE bool is_usual(const void *frame, const void *end)
 {
-	void *frame = frame_start(ctx), *end = frame_end(ctx);
 	const struct ethernet *ethernet = frame;
 	const struct ipv4 *outer = frame + ETHERNET_BYTES, *inner = outer + 1;
 
 	if ((void *)(inner + 1) > end || ethernet->type != ETHERTYPE_IPV4 ||
 	    outer->protocol != PROTOCOL_IPV4 || outer->version_length != IPV4_PLAIN ||
-	    (outer->traffic_class & ECN_BITS) == ECN_CONGESTED || outer->id == IPV4_MARK ||
+	    (outer->traffic_class & ECN_BITS) == ECN_CONGESTED ||
 	    outer->fragment & ~IPV4_DONT_FRAGMENT || inner->version_length != IPV4_PLAIN ||
 	    (outer->source & settings.usual_source_mask) != settings.usual_source ||
 	    state.usual_vips[inner->destination >> 24] != inner->destination)
 		return false;
 	u64 length = swap16(inner->length);
-	if (length < IPV4_BYTES || length + IPV4_BYTES != swap16(outer->length) ||
-	    length + IPV4_BYTES + ETHERNET_BYTES > end - frame)
-		return false;
+	return length >= IPV4_BYTES && length + IPV4_BYTES == swap16(outer->length) &&
+	       length + IPV4_BYTES + ETHERNET_BYTES <= end - frame;
+}
 
+INLINE void unwrap_usual(struct xdp_md *ctx, void *frame)
+{
 	*(u64 *)(frame + IPV4_BYTES) = *(u64 *)frame;
 	*(u32 *)(frame + IPV4_BYTES + 8) = *(u32 *)(frame + 8);
 	*(u16 *)(frame + IPV4_BYTES + 12) = ETHERTYPE_IPV4;
 	bpf_xdp_adjust_head(ctx, IPV4_BYTES); // which cannot fail, with that much behind it
-	return true;
 }
 
 INLINE enum agent_counter unwrap(struct xdp_md *ctx, const struct tunnel *tunnel)
