@@ -113,6 +113,13 @@ INLINE u32 second_bucket(u64 hash, u32 mask)
 	return first_bucket(hash, mask) ^ (((hash >> 26) & 63) | 1);
 }
 
+// The entry of a bucket that a flow takes if that is free, and where it is sought first. The
+// processor then guesses right which entry will match, and works on while it waits for memory.
+INLINE u32 home_way(u64 hash)
+{
+	return (hash >> 20) & (WAYS - 1);
+}
+
 // State and stamp are left out, so that they can change by one store to `detail`.
 INLINE u64 flow_seal(u64 detail, u8 protocol, const struct flow_secret *secret)
 {
@@ -132,7 +139,8 @@ INLINE struct flow_entry *bucket_find(struct bucket *bucket, const struct flow *
                                       const struct flow_secret *secret, u64 *found)
 {
 #pragma unroll
-	for (int way = 0; way < WAYS; way++) {
+	for (int away = 0; away < WAYS; away++) {
+		u64 way = home_way(hash) ^ away;
 		struct flow_entry *entry = &bucket->entries[way];
 		struct address *addresses = ((struct bucket6 *)bucket)->addresses[way];
 		u64 detail = READ_ONCE(entry->detail);
@@ -174,7 +182,8 @@ INLINE void bucket_write(struct bucket *bucket, u32 way, const struct flow *flow
 
 // Picks the bucket's best victim. Arithmetic stands in for branches, which a flood would make
 // unpredictable and which would multiply the verifier's work.
-INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32 now, u32 *vacancy)
+INLINE u32 bucket_victim(const struct bucket *bucket, u32 home, const u16 timeouts[4], u32 now,
+                         u32 *vacancy)
 {
 	s64 best = 0;
 
@@ -190,7 +199,7 @@ INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32
 		u64 unconfirmed = (~detail >> (STATE_SHIFT + 1) | is_free) & 1;
 		s64 rank = unconfirmed * VICTIM_UNCONFIRMED | age << VICTIM_AGE_SHIFT |
 		           (is_free & (2 * VICTIM_FREE - WAYS));
-		s64 lead = (rank | (way ^ VICTIM_WAY)) - best;
+		s64 lead = (rank | (way ^ home ^ VICTIM_WAY)) - best;
 
 		OPAQUE(lead);
 		s64 behind = lead >> 63;
@@ -198,7 +207,7 @@ INLINE u32 bucket_victim(const struct bucket *bucket, const u16 timeouts[4], u32
 		best += lead & ~behind;
 		*vacancy += (is_free & VACANCY_FREE) + unconfirmed;
 	}
-	return best ^ VICTIM_WAY;
+	return best ^ home ^ VICTIM_WAY;
 }
 
 // Stores a flow that is in neither bucket, and returns the victim that it replaced; below
@@ -209,10 +218,10 @@ INLINE u32 flow_insert(struct bucket *first, struct bucket *second, const struct
                        const u16 timeouts[4], u32 now)
 {
 	u32 vacancy, other_vacancy;
-	u32 victim = bucket_victim(first, timeouts, now, &vacancy);
+	u32 victim = bucket_victim(first, home_way(hash), timeouts, now, &vacancy);
 
 	if (vacancy < 2 * VACANCY_FREE) {
-		u32 other = bucket_victim(second, timeouts, now, &other_vacancy);
+		u32 other = bucket_victim(second, home_way(hash), timeouts, now, &other_vacancy);
 
 		if (other_vacancy > vacancy ||
 		    (other_vacancy == vacancy && (other & ~VICTIM_WAY) > victim)) {
