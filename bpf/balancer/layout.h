@@ -14,6 +14,7 @@ enum limits {
 	CHUNK_BYTES = 1 << 22,
 	CHUNKS = 1 << 10,
 	TABLE_ALIGNMENT = 64,
+	NARROW_MEMBERS = 256,
 	SUBSETS = 32,
 	CAPTURE_ON = 1 << 16,
 	CAPTURE_LEASE_TICKS = 3,
@@ -116,8 +117,9 @@ struct member {
 	u8 unused;
 };
 
-// A Maglev table's header. `members` member IDs (u32) follow it, then the slots (u16), each an
-// index into those IDs. A table is never changed: a new one takes its place.
+// A Maglev table's header. `members` member IDs (u32) follow it, then the slots, each an index
+// into those IDs: a u8 for up to NARROW_MEMBERS, so that more tables stay in the cache, or else a
+// u16. A table is never changed: a new one takes its place.
 //
 // Whatever else lives in the chunks has this header too, with no slots, and its length in 32-bit
 // words as `members`.

@@ -53,7 +53,9 @@ INLINE u32 maglev_member(struct decision *decision)
 	u32 slot = slot_of(maglev_hash(decision, table->seed), table->slots);
 	u32 members = place * TABLE_ALIGNMENT + sizeof(*table);
 	u32 slots = members + table->members * sizeof(u32);
-	u16 index = *(const u16 *)in_chunk(chunk, slots + slot * sizeof(u16));
+	u16 index = likely(table->members <= NARROW_MEMBERS)
+	                    ? *(const u8 *)in_chunk(chunk, slots + slot)
+	                    : *(const u16 *)in_chunk(chunk, slots + slot * sizeof(u16));
 
 	return *(const u32 *)in_chunk(chunk, members + index * sizeof(u32));
 }

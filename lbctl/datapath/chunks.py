@@ -110,5 +110,5 @@ class Chunks:
 
 
 def _units(header: layout.Table) -> int:
-    size: int = HEADER_BYTES + 4 * header.members + 2 * header.slots
+    size: int = HEADER_BYTES + 4 * header.members + header.slot_bytes * header.slots
     return -(-size // layout.TABLE_ALIGNMENT)

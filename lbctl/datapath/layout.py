@@ -11,6 +11,7 @@ FRONTEND_PROBES = 16
 CHUNK_BYTES = 1 << 22
 CHUNKS = 1 << 10
 TABLE_ALIGNMENT = 64
+NARROW_MEMBERS = 256
 SUBSETS = 32
 CAPTURE_ON = 1 << 16
 CAPTURE_LEASE_TICKS = 3
@@ -156,6 +157,10 @@ class Member(c.Structure):
 
 class Table(c.Structure):
     _fields_ = [("seed", u64), ("digest", u64), ("slots", u32), ("members", u32)]
+
+    @property
+    def slot_bytes(self) -> int:
+        return 1 if self.members <= NARROW_MEMBERS else 2
 
 
 class History(c.Structure):

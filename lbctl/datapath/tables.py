@@ -26,7 +26,8 @@ def stage_table(
         assert table
         header = layout.Table(plan.hash_seed, digest, plan.table_size, len(table.backends))
         members = array("I", [ids[address] for address in table.backends])
-        return bytes(header) + members.tobytes() + table.slots.tobytes()
+        slots = table.slots.tobytes()
+        return bytes(header) + members.tobytes() + (slots[::2] if header.slot_bytes == 1 else slots)
 
     # An ID stands for its address: it is not reused while a table names it.
     pairs = sorted([ids[address] << 32 | weight for address, weight in weights.items()])
@@ -51,8 +52,9 @@ def stage_history(
 
 
 def member_in(chunks: Chunks, table: int, slot: int) -> int:
-    memory, slots = chunks.at(table), HEADER_BYTES + 4 * chunks.header(table).members
-    (index,) = struct.unpack_from("H", memory, slots + 2 * slot)
+    memory, header = chunks.at(table), chunks.header(table)
+    at = HEADER_BYTES + 4 * header.members + header.slot_bytes * slot
+    index = int.from_bytes(memory[at : at + header.slot_bytes], "little")
     return int(struct.unpack_from("I", memory, HEADER_BYTES + 4 * index)[0])
 
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from lbctl import LbctlError, backend_for
 from lbctl.addresses import format_endpoint
-from lbctl.datapath import layout
+from lbctl.datapath import layout, tables
+from lbctl.datapath.chunks import Chunks
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import SYN, VIP, numbered, quick
 from tests.packets.rig import PASS, Rig
@@ -51,6 +52,16 @@ def test_the_public_function_equals_the_data_path(rig, weights, seed, size, prot
         )
         frame = quick(str(client), port, SYN, protocol={"tcp": 6, "udp": 17}[protocol])
         assert rig.backend(frame) == expected
+
+
+@pytest.mark.parametrize("count", [layout.NARROW_MEMBERS, layout.NARROW_MEMBERS + 1])
+def test_every_backend_is_reached_on_either_side_of_the_slots_width(new_rig, count):
+    pool = [str(IPv4Address("10.0.0.1") + n) for n in range(count)]
+    rig = new_rig(SMALL_TABLES + service("web", pool, extra="table_size = 521"))
+    chunks, table = Chunks(rig.datapath.maps), rig.datapath.maps.state.tables[1]
+    assert len({tables.member_in(chunks, table, slot) for slot in range(521)}) == count
+    found = {rig.backend(numbered(number, SYN)) for number in range(5000)}
+    assert found == set(pool)
 
 
 def test_a_packet_sees_a_whole_old_table_or_a_whole_new_one(new_rig):
@@ -119,7 +130,7 @@ def test_a_change_that_does_not_fit_changes_nothing(new_rig, monkeypatch):
     text = SMALL_TABLES + service("web", ["10.0.1.1"])
     rig = new_rig(text)
     monkeypatch.setattr(layout, "CHUNKS", 1)
-    many = "".join(service(f"s{n}", ["10.0.1.3"], port=100 + n) for n in range(40))
+    many = "".join(service(f"s{n}", ["10.0.1.3"], port=100 + n) for n in range(80))
     with pytest.raises(LbctlError, match="table_size"):
         rig.configure(text.replace("10.0.1.1", "10.0.1.2") + many)
     assert rig.backend(numbered(0, SYN)) == "10.0.1.1"
@@ -132,11 +143,11 @@ def test_the_stated_sizes_fit_and_memory_grows_with_them(new_rig):
     addresses = [str(IPv4Address("10.0.0.1") + n) for n in range(4096 + 1023 * 16)]
     pools = [addresses[:4096], *(addresses[4096 + 16 * n :][:16] for n in range(1023))]
     vips = [str(IPv4Address("198.18.0.1") + n) for n in range(1024)]
-    tables = [service(f"s{n}", pools[n], vip=vips[n], port=[80, 443]) for n in range(1024)]
-    rig = new_rig(SMALL_TABLES + tables[0])
+    texts = [service(f"s{n}", pools[n], vip=vips[n], port=[80, 443]) for n in range(1024)]
+    rig = new_rig(SMALL_TABLES + texts[0])
     assert (len(rig.datapath.maps.chunks), rig.datapath.programs.flows[6].capacity) == (1, 128)
-    rig.configure(SMALL_TABLES + "".join(tables))
-    assert len(rig.datapath.maps.chunks) == 34
+    rig.configure(SMALL_TABLES + "".join(texts))
+    assert len(rig.datapath.maps.chunks) == 17
     for number, (vip, pool) in enumerate(zip(vips, pools, strict=True)):
         found = rig.backend(quick("198.51.100.7", number, vip=vip, port=443))
         assert found in pool
