@@ -153,7 +153,7 @@ def _undo(
 def _remove(directory: Path, attached: Record, others: list[Record]) -> None:
     hooks.detach_xdp(directory)
     if interface := netlink.named(netlink.current_links(), attached.interface):
-        TcHooks(interface, directory).detach(attached.made_qdisc)
+        TcHooks(interface, directory).detach()
     host.remove_vips(_unshared(attached.added_vips, others))
     host.restore(attached.former_sysctls)
     pins.remove(directory)

@@ -66,21 +66,14 @@ def new_counters() -> Map:
 
 
 def pinned_counters(path: Path) -> Map:
-    """Those of a release that had fewer are carried over."""
-    found = Map.pinned(path)
-    if found and found.shape.value_size == c.sizeof(layout.AgentCounters):
-        return found
-    made = new_counters()
-    totals = layout.AgentCounters.from_buffer(made.memory).counts
-    for index, count in enumerate(read_counters(found).values() if found else ()):
-        totals[index] = count
-    made.pin(path)
-    return made
+    if not (counters := Map.pinned(path)):
+        (counters := new_counters()).pin(path)
+    return counters
 
 
 def read_counters(counters: Map) -> dict[str, int]:
     words, stride = memoryview(counters.memory).cast("Q"), counters.shape.value_size // 8
-    return {kind.name.lower(): sum(words[kind::stride]) for kind in AgentCounter if kind < stride}
+    return {kind.name.lower(): sum(words[kind::stride]) for kind in AgentCounter}
 
 
 def _note_the_usual(

@@ -20,7 +20,6 @@ class Record:
     hold: float = 0
     added_vips: list[str] = field(default_factory=list)  # those that were not on the host before
     former_sysctls: dict[str, str] = field(default_factory=dict)
-    made_qdisc: bool = False  # only in older records; TcHooks keeps its own mark
     native_refusal: str | None = None
 
     def save(self, directory: Path) -> None:

@@ -107,8 +107,7 @@ def by_way(services: Iterable[ServiceStatus]) -> dict[Way, list[Membership]]:
     """Each backend's services, those in which it is in trouble first."""
     found: dict[Way, list[Membership]] = {}
     for service in services:
-        # A daemon of an earlier release has neither key.
-        manner = service.get("forward", "ipip"), bool(service.get("second_chance"))
+        manner = service["forward"], bool(service["second_chance"])
         for backend in service["backends"]:
             way = Way(parse_address(backend["address"]), *manner)
             found.setdefault(way, []).append((service, backend))

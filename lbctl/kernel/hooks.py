@@ -23,7 +23,7 @@ Mode = Literal["native", "generic"]
 _LINK = "link"
 _ONLY_IF_FREE = 1
 _MODE_FLAGS: dict[Mode, int] = {"generic": 1 << 1, "native": 1 << 2}
-_UPGRADES = {"balancer": "restart its daemon", "agent": "run lbctl agent attach again"}
+_CURES = {"balancer": "restart its daemon", "agent": "run lbctl agent attach again"}
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,7 @@ class XdpHook:
                 return shared
             role = pins.role(self._partner.directory)
             raise LbctlError(
-                f"the {role} on {name} is from a release that cannot share the interface; "
-                f"first {_UPGRADES[role]}, with this release"
+                f"the {role} on {name} has lost the pins of its programs; first {_CURES[role]}"
             )
         if occupants := self._occupants():
             raise LbctlError(

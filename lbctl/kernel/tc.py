@@ -46,20 +46,18 @@ class TcHooks:
                     "the clsact qdisc and the bpf classifier, and priority "
                     f"{_PRIORITIES[pins.role(self.directory)]} must be free"
                 ) from None
-            self._remove_former_filter()
 
     def has(self, direction: Direction) -> bool:
         hook, options = self._hook(direction), self._options()
         result = libbpf.library().bpf_tc_query(c.byref(hook), c.byref(options))
         return result not in (-errno.ENOENT, -errno.EINVAL)  # any other failure says nothing
 
-    def detach(self, made_qdisc: bool = False) -> None:
+    def detach(self) -> None:
         """A qdisc of our making goes too, or else becomes the other role's to remove."""
         with pins.lock_hooks(self.directory):
             for direction in Direction:
                 self._remove(direction)
-            self._remove_former_filter()
-            if made_qdisc or (self.directory / _MADE_QDISC).exists():
+            if (self.directory / _MADE_QDISC).exists():
                 netlink.remove_idle_clsact(self.interface)
                 if any(map(self._partner.has, Direction)):
                     with contextlib.suppress(FileNotFoundError):
@@ -68,11 +66,6 @@ class TcHooks:
     @property
     def _partner(self) -> "TcHooks":
         return TcHooks(self.interface, pins.partner(self.directory))
-
-    def _remove_former_filter(self) -> None:
-        """The agents of releases that could not share an interface used the balancer's priority."""
-        if pins.role(self.directory) == "agent" and not self._partner.directory.exists():
-            self._partner._remove(Direction.EGRESS)
 
     def _remove(self, direction: Direction) -> None:
         with contextlib.suppress(OSError):  # the filter or its qdisc is gone already

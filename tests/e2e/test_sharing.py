@@ -94,7 +94,7 @@ def test_the_agent_comes_and_goes_under_a_balancer_that_restarts(site):
 
 def test_an_agent_that_cannot_share_is_left_alone(site):
     backend = site.add_backend()
-    backend.sh(f"rm {PINS}/agent/eth0/stage_*")  # as the first release left it
+    backend.sh(f"rm {PINS}/agent/eth0/stage_*")
     before = host_state(backend)
     (config := backend.directory / "lbctl.toml").write_text('[node]\ninterface = "eth0"')
     assert "first run lbctl agent attach again" in refused(backend, "run", "-c", config)
