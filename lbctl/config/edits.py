@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from functools import cache
+from io import BytesIO
 from typing import Any
 
 import tomlkit
@@ -151,11 +152,23 @@ def _item(value: Any) -> Any:
     """Refuses what JSON can say and TOML cannot."""
     try:
         holder = tomlkit.array()
-        holder.append(value)
-        tomllib.loads("key = " + holder.as_string())
+        holder.append(_spaced(value))
+        tomllib.load(BytesIO(f"key = {holder.as_string()}".encode()))
+    except RecursionError:
+        raise LbctlError("a value is nested too deeply for the configuration") from None
     except (ValueError, TypeError):
         raise LbctlError(f"{value!r} cannot be written in the configuration") from None
     return holder[0]
+
+
+def _spaced(value: Any) -> Any:
+    """Inline tables as people write them. tomlkit would leave out the spaces."""
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        return tomlkit.value(f"[{', '.join(_item(each).as_string() for each in value)}]")
+    if not isinstance(value, dict) or not value:
+        return value
+    pairs = (f"{tomlkit.key(k).as_string()} = {_item(v).as_string()}" for k, v in value.items())
+    return tomlkit.value(f"{{ {', '.join(pairs)} }}")
 
 
 def _backends(table: Table) -> Array | AoT:

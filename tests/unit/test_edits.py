@@ -1,3 +1,4 @@
+import json
 import os
 from ipaddress import ip_address
 
@@ -168,3 +169,23 @@ def test_a_hand_edit_at_the_last_instant_is_not_overwritten(tmp_path, monkeypatc
     with pytest.raises(files.ChangedMeanwhile):
         files.replace_if_unchanged(path, b"old", b"new")
     assert path.read_bytes() == b"by hand"
+
+
+def test_new_inline_tables_are_spaced_like_the_manuals():
+    def operation(editor):
+        editor.set_backend("dns", ONE, {"drain": True})
+        steer = [{"clients": ["10.9.0.0/16"], "backends": ["10.0.1.1"]}]
+        editor.set_service("web", {"check": {"type": "http", "path": "/a,b"}, "steer": steer})
+
+    edited, _ = edit(USUAL, operation)
+    assert 'backends = [{ address = "10.0.1.1", drain = true }]' in edited
+    assert 'check = { type = "http", path = "/a,b" }' in edited
+    assert 'steer = [{ clients = ["10.9.0.0/16"], backends = ["10.0.1.1"] }]' in edited
+
+
+@pytest.mark.parametrize(
+    "body", [None, "\udcff", json.loads('{"a":' * 400 + "1" + "}" * 400)], ids=range(3)
+)
+def test_what_toml_cannot_hold_is_refused(body):
+    with pytest.raises(LbctlError, match="the configuration"):
+        edit(USUAL, lambda e: e.set_service("web", {"check": {"type": "http", "body": body}}))
