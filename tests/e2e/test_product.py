@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from lbctl.lab.host import LBCTL, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -17,6 +19,7 @@ def machine_state():
     return set(namespaces.split()), subprocess.check_output(["ip", "-brief", "address"])
 
 
+@pytest.mark.timeout(600)  # it downloads and compiles
 def test_an_sdist_installs_and_runs_the_demo_with_no_compiler(tmp_path):
     """pip builds the wheel from the sdist, so both are tried."""
     build = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, ROOT]
