@@ -49,6 +49,9 @@ INLINE enum verdict place_flow(struct decision *decision, u32 named, struct coun
 	decision->member = named ?: maglev_member(decision);
 	if (!decision->member)
 		return VERDICT_DROP_NO_BACKEND;
+	// A stray reset begins no flow. This host sends some itself, after its probes have closed.
+	if ((decision->tcp_flags & (TCP_SYN | TCP_RST)) == TCP_RST)
+		return VERDICT_FORWARDED;
 	count->services[bounded(decision->service, SERVICE_IDS)].flows += counts;
 	if (decision->steering)
 		count->events[decision->steering == STEERED ? EVENT_STEERED

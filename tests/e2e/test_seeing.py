@@ -101,7 +101,8 @@ def test_metrics_pass_promtool_and_tcp_changes_nothing(site, balancer):
     samples = dict(line.rsplit(" ", 1) for line in page.splitlines() if not line.startswith("#"))
     assert samples['lbctl_drops_total{reason="no_backend"}'] == "0"
     assert samples['lbctl_backend_up{service="web",backend="2001:db8:b::12"}'] == "1"
-    assert samples["lbctl_flow_table_misses_total"] == "30"
+    assert samples['lbctl_service_new_flows_total{service="web"}'] == "30"
+    assert int(samples["lbctl_flow_table_misses_total"]) >= 30  # with any late resets of probes
     assert int(samples['lbctl_service_packets_total{service="web"}']) > 90
     shipped = "".join((DEPLOY / name).read_text() for name in ("alerts.yml", "dashboard.json"))
     used = {name.removesuffix("_bucket") for name in re.findall(r"lbctl_\w+", shipped)}

@@ -74,6 +74,13 @@ def test_a_syn_on_a_known_tuple_is_a_new_flow(new_rig):
     assert [rig.backend(numbered(0, flags)) for flags in (ACK, SYN, ACK)] == [OLD, NEW, NEW]
 
 
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_stray_reset_is_forwarded_and_begins_no_flow(new_rig, version):
+    rig = new_rig(both([OLD]))
+    assert {rig.backend(numbered(0, flags, version=version)) for flags in (RST, RST | ACK)} == {OLD}
+    assert rig.datapath.census().entries[version] == 0
+
+
 @pytest.mark.parametrize(
     ("protocol", "packets", "timeout"),
     [
