@@ -2,7 +2,7 @@
 
 VM_PACKAGES := qemu-system-x86 busybox-static kmod xz-utils procps
 VAGRANT_PACKAGES := vagrant vagrant-libvirt
-VM_PYTEST := pytest -p no:cacheprovider --timeout 1200 --ignore tests/packets/test_races.py
+VM_PYTEST := pytest -p no:cacheprovider --timeout 1200 -m 'not bulk'
 
 .PHONY: test-vm test-vm-quick vm-packages vagrant-validate
 

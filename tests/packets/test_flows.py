@@ -122,6 +122,7 @@ def test_expiry_needs_no_sweep(new_rig):
     assert lost(rig, 1, protocol=UDP) == 1
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("version", [4, 6])
 def test_at_half_capacity_under_one_flow_in_ten_thousand_is_lost(new_rig, version):
     flows, count = "[flows]\ncapacity = 131072\n", 65536
@@ -131,6 +132,7 @@ def test_at_half_capacity_under_one_flow_in_ten_thousand_is_lost(new_rig, versio
     assert lost(rig, count, version=version) < count / 10_000
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("flood", [(SYN, TCP), (ACK, TCP), (0, UDP)], ids=["SYN", "ACK", "UDP"])
 def test_a_flood_evicts_no_established_flow_and_new_ones_still_open(new_rig, flood):
     flows, count, entries = "[flows]\ncapacity = 4096\n", 2048, 8192
@@ -147,6 +149,7 @@ def test_a_flood_evicts_no_established_flow_and_new_ones_still_open(new_rig, flo
     assert lost(rig, count) < count / 200  # newcomers that found both of their buckets full
 
 
+@pytest.mark.bulk
 def test_in_a_flood_syns_skip_the_table_unless_it_has_just_changed(new_rig):
     flows = "[flows]\ncapacity = 128\n"
     rig = new_rig(both([OLD], flows=flows))
@@ -163,6 +166,7 @@ def test_in_a_flood_syns_skip_the_table_unless_it_has_just_changed(new_rig):
     assert rig.events()["syn_not_remembered"] == skipped
 
 
+@pytest.mark.bulk
 def test_a_full_table_gives_up_idle_flows_and_no_others(new_rig):
     flows = "[flows]\ncapacity = 1024\n"
     rig = new_rig(both([OLD], flows=flows))

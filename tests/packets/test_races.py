@@ -3,6 +3,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from bench import traffic
 from bench.traffic import ACK, SYN, Driver, Workload
 
@@ -25,6 +27,7 @@ def packets_by_backend(new_rig, capacity, threads):
     return writer.counters.members(writer.members.high_water), rig.events()
 
 
+@pytest.mark.bulk
 def test_no_race_misdirects_a_packet_or_loses_a_count(new_rig):
     raced, events = packets_by_backend(new_rig, 128, threads=2)
     assert events["unconfirmed_flow_evicted"] > 100_000 and events["flow_hit"] > 10_000
