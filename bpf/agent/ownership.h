@@ -152,16 +152,20 @@ INLINE bool socket_owns(struct xdp_md *ctx, struct bpf_sock *socket, struct inqu
 	}
 }
 
+// Takes the result of a look-up, and releases it.
+INLINE bool found_established(struct bpf_sock *socket)
+{
+	if (!socket)
+		return false;
+	bool established = socket->state == BPF_TCP_ESTABLISHED;
+	bpf_sk_release(socket);
+	return established;
+}
+
 // Apart from TCP's, since the verifier lets no load serve both kinds of socket.
 OUTLINE int is_connected(struct xdp_md *ctx, const struct connection *connection)
 {
-	struct bpf_sock *socket = connection ? find_socket(ctx, connection, true) : NULL;
-
-	if (!socket)
-		return false;
-	bool connected = socket->state == BPF_TCP_ESTABLISHED;
-	bpf_sk_release(socket);
-	return connected;
+	return found_established(connection ? find_socket(ctx, connection, true) : NULL);
 }
 
 // A short cut to OWNED, for a packet under a bare IPv4 header. Its addresses and ports lie as they
@@ -174,13 +178,8 @@ INLINE bool is_established(struct xdp_md *ctx, const struct ipv4 *ip, const void
 	if ((void *)(tcp + 1) > end || ip->protocol != PROTOCOL_TCP || tcp->flags & TCP_SYN ||
 	    ip->fragment & ~IPV4_DONT_FRAGMENT)
 		return false;
-	struct bpf_sock *socket =
-	        bpf_skc_lookup_tcp(ctx, tuple, sizeof(tuple->ipv4), BPF_F_CURRENT_NETNS, 0);
-	if (!socket)
-		return false;
-	bool established = socket->state == BPF_TCP_ESTABLISHED;
-	bpf_sk_release(socket);
-	return established;
+	return found_established(
+	        bpf_skc_lookup_tcp(ctx, tuple, sizeof(tuple->ipv4), BPF_F_CURRENT_NETNS, 0));
 }
 
 // `asked` has the packet's start and family, and `last`.
