@@ -163,12 +163,17 @@ def _item(value: Any) -> Any:
 
 def _spaced(value: Any) -> Any:
     """Inline tables as people write them. tomlkit would leave out the spaces."""
-    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
-        return tomlkit.value(f"[{', '.join(_item(each).as_string() for each in value)}]")
-    if not isinstance(value, dict) or not value:
-        return value
-    pairs = (f"{tomlkit.key(k).as_string()} = {_item(v).as_string()}" for k, v in value.items())
-    return tomlkit.value(f"{{ {', '.join(pairs)} }}")
+    has_tables = any(isinstance(v, dict) for v in (value if isinstance(value, list) else [value]))
+    return tomlkit.value(_inline_text(value)) if has_tables else value
+
+
+def _inline_text(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline_text, value))}]"
+    if isinstance(value, dict):
+        pairs = (f"{tomlkit.key(k).as_string()} = {_inline_text(v)}" for k, v in value.items())
+        return f"{{ {', '.join(pairs)} }}" if value else "{}"
+    return str(tomlkit.item(value).as_string())
 
 
 def _backends(table: Table) -> Array | AoT:
