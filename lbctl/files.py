@@ -1,23 +1,75 @@
-"""Writes files so that a crash or a full disk leaves the old content or the new, never a mix."""
+"""The daemon's use of files. A read is bounded in size and in time. A write leaves the old content
+or the new, never a mix, whether the daemon crashes or the disk is full."""
 
 import contextlib
 import ctypes
 import errno
 import os
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 from lbctl.errors import LbctlError
 
+T = TypeVar("T")
+
 _CURRENT_DIRECTORY, _EXCHANGE = -100, 2
+_ANSWER_SECONDS = 3
+_unanswered: set[Path] = set()
 
 
 class ChangedMeanwhile(Exception):
     """The file does not hold what the caller expected."""
 
 
+class NotWritten(LbctlError):
+    """The disk is full or read-only, or the like."""
+
+
+def read(path: str | Path, most: int = 4 << 20) -> bytes:
+    """Raises OSError for anything but a regular file of at most `most` bytes."""
+
+    def content(path: Path) -> bytes:
+        # Opening a pipe would wait for ever, and opening a device may set it off.
+        if not stat.S_ISREG((facts := path.stat()).st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file", str(path))
+        if facts.st_size > most:
+            raise OSError(errno.EFBIG, f"it is over the limit of {most:,} bytes", str(path))
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            # No more than its size: those under /proc have none, and reading drains some.
+            return file.read(min(most, os.fstat(file.fileno()).st_size))
+
+    return in_time(content, Path(path))
+
+
+def in_time(ask: Callable[[Path], T], path: Path) -> T:
+    """Raises OSError if the file system does not answer, as a dead NFS server will not. The call is
+    then left to its thread, and others for that path fail at once until it has returned."""
+    answer: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(ask(path))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if path not in _unanswered:
+        (thread := threading.Thread(target=run, name="file", daemon=True)).start()
+        thread.join(_ANSWER_SECONDS)
+        if answer.done():
+            return answer.result()
+        _unanswered.add(path)
+        answer.add_done_callback(lambda _: _unanswered.discard(path))
+    raise OSError(errno.EIO, "its file system does not answer", str(path))
+
+
 def write(path: Path, content: bytes, durable: bool = True) -> None:
+    """Makes the directory too, if need be."""
+    with contextlib.suppress(OSError):  # the write then fails, and names the cause
+        path.parent.mkdir(parents=True, exist_ok=True)
     with _draft(path, content, durable) as draft:
         draft.replace(path)
 
@@ -54,7 +106,7 @@ def _draft(path: Path, content: bytes, durable: bool) -> Iterator[Path]:
         if durable:
             _sync_directory(path.parent)
     except OSError as error:
-        raise LbctlError(f"cannot write {path}: {error.strerror}") from None
+        raise NotWritten(f"cannot write {path}: {error.strerror}") from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Address
 from pathlib import Path
 
+from lbctl import files
 from lbctl.addresses import Address
 from lbctl.bgp.protocol import session_name
 from lbctl.config.bgp import PASSWORD_PATTERN, PASSWORD_REMEDY, Bgp, Peer
@@ -100,10 +101,7 @@ def _password(peer: Peer) -> str | None:
         return peer.password
     key, path = _key(peer, "password_file"), Path(peer.password_file)
     try:
-        if path.exists() and not path.is_file():
-            raise LbctlError(f"{key}: {path} is not a regular file; name one that holds the secret")
-        with path.open("rb") as file:
-            secret = file.read(256).decode("latin-1").rstrip("\r\n")
+        secret = files.read(path).decode("latin-1").rstrip("\r\n")
     except OSError as error:
         raise LbctlError(
             f"{key}: cannot read {path} ({error.strerror}); put the secret there, readable by root"

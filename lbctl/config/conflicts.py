@@ -1,26 +1,42 @@
 """The rules that span services."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 
 from lbctl.addresses import Prefix
 from lbctl.config.problems import MAX_SHOWN, problem
-from lbctl.config.service import MAX_FRONTENDS, Service
+from lbctl.config.service import Service
 from lbctl.placement import matching
 from lbctl.placement.matching import Frontend
+from lbctl.placement.plan import CHUNK_BYTES, CHUNKS, NARROW_MEMBERS
 from lbctl.placement.spans import BITS, Spans, interval
 
 MAX_MEMBERS = 131_000
+MAX_FRONTENDS = 16_384
 MAX_RANGES = 4096
+MAX_TABLE_BYTES = CHUNKS * CHUNK_BYTES
+
+
+def oversizes(tables: Collection[object]) -> Iterator[str]:
+    """The limits that need only a count, so that they are met before anything is validated. A
+    table is a service, or the keys of one as they were written."""
+
+    def count(table: object, key: str) -> int:
+        value = table.get(key, ()) if isinstance(table, dict) else getattr(table, key, ())
+        return len(value) if isinstance(value, list | tuple) else 1
+
+    if (members := sum(count(table, "backends") for table in tables)) > MAX_MEMBERS:
+        yield f"service: {members} backends are listed in all, and the limit is {MAX_MEMBERS}"
+    if (pairs := sum(count(t, "vip") * count(t, "port") for t in tables)) > MAX_FRONTENDS:
+        yield f"service: there are {pairs} pairs of VIP and port, and the limit is {MAX_FRONTENDS}"
 
 
 def conflicts(services: Mapping[str, Service]) -> Iterator[str]:
-    if (members := sum(len(service.backends) for service in services.values())) > MAX_MEMBERS:
-        yield f"service: {members} backends are listed in all, and the limit is {MAX_MEMBERS}"
-    pairs = sum(len(service.vip) * len(service.port) for service in services.values())
-    if pairs > MAX_FRONTENDS:
-        yield f"service: there are {pairs} pairs of VIP and port, and the limit is {MAX_FRONTENDS}"
-        return
+    if (needed := sum(map(_table_memory, services.values()))) > MAX_TABLE_BYTES:
+        yield (
+            f"service: the tables need {needed / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_TABLE_BYTES >> 30} GiB; lower the services' table_size"
+        )
     owners: dict[Frontend, str] = {}
     for name, service in services.items():
         for frontend in service.frontends:
@@ -29,6 +45,13 @@ def conflicts(services: Mapping[str, Service]) -> Iterator[str]:
                 yield problem(["service", name, "vip"], str(frontend.vip), remedy)
     yield from _overlaps(owners)
     yield from _vips_as_backends(services)
+
+
+def _table_memory(service: Service) -> int:
+    """With a table for each steer rule. No table spans two chunks, so it has a share of one."""
+    backends = len(service.backends)
+    size = service.table_size * (1 if backends <= NARROW_MEMBERS else 2) + 4 * backends
+    return (1 + len(service.steer)) * CHUNK_BYTES // (CHUNK_BYTES // (size + 64))
 
 
 def _overlaps(owners: Mapping[Frontend, str]) -> Iterator[str]:

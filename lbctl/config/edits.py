@@ -2,10 +2,12 @@
 
 import difflib
 import re
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from functools import cache
 from io import BytesIO
+from itertools import chain
 from typing import Any
 
 import tomlkit
@@ -14,12 +16,15 @@ from tomlkit.items import AoT, Array
 from lbctl.addresses import Address, parse_address
 from lbctl.config import schema, text
 from lbctl.config.draft import Draft, Table
-from lbctl.config.problems import ConfigError, unknown_key
+from lbctl.config.problems import ConfigError
 from lbctl.config.schema import Config
 from lbctl.config.service import Backend, Service
 from lbctl.errors import LbctlError, NotFound
+from lbctl.placement.maglev import MAX_BACKENDS
 
 Values = Mapping[str, Any]
+
+_MAX_VALUES, _MAX_KEYS, _MAX_DEPTH = 800_000, 64, 6  # of one edit
 
 
 def require_service(config: Config, name: str) -> Service:
@@ -45,12 +50,12 @@ class Editor:
             raise LbctlError(f"service {name} exists already; change it with: lbctl service set")
         if not re.fullmatch(schema.SERVICE_NAME, name):
             raise LbctlError(f"{name!r} cannot name a service; {schema.SERVICE_NAME_REMEDY}")
-        self.draft.put_service(name, _service_text(name, values))
+        self.draft.put_service(name, _service_text(name, _bounded(values)))
 
     def set_service(self, name: str, values: Values) -> None:
         require_service(self._config, name)
         with self.draft.service(name, values) as table:
-            _update_service(table, values)
+            _update_service(table, _bounded(values))
 
     def remove_service(self, name: str) -> None:
         require_service(self._config, name)
@@ -60,7 +65,7 @@ class Editor:
         if address in require_service(self._config, name).addresses:
             raise LbctlError(f"{address} is in {name} already; change it with: lbctl backend set")
         with self.draft.service(name, ["backends"]) as table:
-            _append(_backends(table), _with({"address": str(address)}, values))
+            _append(_backends(table), _with({"address": str(address)}, _bounded(values)))
 
     def set_backend(self, name: str, address: Address, values: Values) -> None:
         """A discovered backend gets an entry, which overrides what its source says."""
@@ -72,7 +77,8 @@ class Editor:
         with self.draft.service(name, ["backends"]) as table:
             backends = _backends(table)
             index = _addresses(backends).index(address)
-            _replace(backends, index, _with(_as_table(backends[index].unwrap()), values))
+            entry = _with(_as_table(backends[index].unwrap()), _bounded(values))
+            _replace(backends, index, entry)
 
     def remove_backend(self, name: str, address: Address) -> None:
         require_backend(self._config, name, address)
@@ -82,9 +88,9 @@ class Editor:
 
     def replace_services(self, content: str, source: str) -> None:
         """Takes the services of another file. Its other tables are not used."""
-        data = text.parse_toml(content, source)
-        if unknown := [key for key in data if key not in schema.TOP_KEYS]:
-            raise ConfigError(source, [unknown_key([k], data[k], schema.TOP_KEYS) for k in unknown])
+        data = text.parse_toml(content := text.with_plain_line_ends(content), source)
+        if problems := schema.unknown_tables(data):
+            raise ConfigError(source, problems)
         schema.require_version(data, source)
         wanted = schema.with_services(self._config, data.get("service", {}), source)
         theirs, ours = Draft(content, wanted), self._config.services
@@ -94,11 +100,11 @@ class Editor:
             if ours.get(name) == service:
                 continue
             values = data["service"][name]
-            if name in ours and self.draft.has_comments(name):
+            if self.draft.is_replaceable(name):
+                self.draft.put_service(name, theirs.text_of(name) or _service_text(name, values))
+            else:
                 with self.draft.service(name, values) as table:
                     _update_service(table, dict.fromkeys(table) | values)
-            else:
-                self.draft.put_service(name, theirs.text_of(name) or _service_text(name, values))
 
     def service_texts(self, config: Config, former: Mapping[str, str]) -> dict[str, str]:
         """A text for each service that stands alone. `config` is what the draft means."""
@@ -122,6 +128,25 @@ def without_fleet(content: str, config: Config, services: str) -> str:
     document.pop("service", None)
     del document["fleet"]
     return tomlkit.dumps(document).rstrip("\n") + "\n\n" + services
+
+
+def _bounded(values: Values) -> Values:
+    """Refuses at once what no service has room for, since tomlkit is slow to take it in."""
+    if isinstance(backends := values.get("backends"), list) and len(backends) > MAX_BACKENDS:
+        raise LbctlError(f"backends: lists {len(backends)}, and the limit is {MAX_BACKENDS}")
+    level: list[Any] = [values]
+    room = _MAX_VALUES
+    for _ in range(_MAX_DEPTH):
+        tables = [each for each in level if isinstance(each, Mapping)]
+        lists = [each for each in level if isinstance(each, list)]
+        if any(len(table) > _MAX_KEYS for table in tables):
+            raise LbctlError(f"a table has more than the limit of {_MAX_KEYS} keys")
+        level = [*chain(*(table.values() for table in tables)), *chain(*lists)]
+        if (room := room - len(level)) < 0:
+            raise LbctlError(f"the edit has more than the limit of {_MAX_VALUES:,} values")
+    if level:
+        raise LbctlError("a value is nested too deeply for the configuration")
+    return values
 
 
 def _service_text(name: str, values: Values) -> str:
@@ -154,10 +179,8 @@ def _item(value: Any) -> Any:
         holder = tomlkit.array()
         holder.append(_spaced(value))
         tomllib.load(BytesIO(f"key = {holder.as_string()}".encode()))
-    except RecursionError:
-        raise LbctlError("a value is nested too deeply for the configuration") from None
     except (ValueError, TypeError):
-        raise LbctlError(f"{value!r} cannot be written in the configuration") from None
+        raise LbctlError(f"{reprlib.repr(value)} cannot be written in the configuration") from None
     return holder[0]
 
 

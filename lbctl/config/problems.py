@@ -20,7 +20,7 @@ class ConfigError(LbctlError):
         self.problems = list(problems)
         lines = [f"{source}: {problem}" for problem in problems[:MAX_SHOWN]]
         if len(problems) > MAX_SHOWN:
-            lines.append(f"{source}: and {len(problems) - MAX_SHOWN} more errors")
+            lines.append(f"{source}: and more errors")
         super().__init__("\n".join(lines))
 
 
@@ -30,6 +30,7 @@ def spell(path: KeyPath) -> str:
         if isinstance(part, int):
             text += f"[{part}]"
         else:
+            part = part if len(part) <= 80 else part[:77] + "..."
             text += "." + (part if re.fullmatch(r"[A-Za-z0-9_-]+", part) else json.dumps(part))
     return text.removeprefix(".")
 
@@ -45,7 +46,7 @@ def problem(path: KeyPath, value: object, remedy: str) -> str:
 
 
 def unknown_key(path: KeyPath, value: object, known: Sequence[str]) -> str:
-    if nearest := difflib.get_close_matches(str(path[-1]).lower(), known, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(str(path[-1])[:80].lower(), known, n=1, cutoff=0.5):
         if "password" in known:
             return f"{spell(path)}: unknown key; did you mean {nearest[0]}?"
         return problem(path, value, f"unknown key; did you mean {nearest[0]}?")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +13,12 @@ from pydantic import ValidationError
 from lbctl.addresses import Address, Prefix
 from lbctl.config import text
 from lbctl.config.bgp import Bgp
-from lbctl.config.conflicts import conflicts
+from lbctl.config.conflicts import conflicts, oversizes
 from lbctl.config.fleet import Fleet
 from lbctl.config.node import Flows, Metrics, Node
-from lbctl.config.problems import ConfigError, KeyPath, describe, problem, unknown_key
+from lbctl.config.problems import MAX_SHOWN, ConfigError, KeyPath, describe, problem, unknown_key
 from lbctl.config.service import Service
-from lbctl.config.values import Section
+from lbctl.config.values import MAX_UNKNOWN_KEYS, Section
 
 VERSION = 1
 MAX_SERVICES = 4096
@@ -66,7 +67,7 @@ def parse(content: str, source: str) -> Config:
 
 def validate(data: Mapping[str, Any], source: str) -> Config:
     """Raises ConfigError with every problem."""
-    problems = [unknown_key([key], data[key], TOP_KEYS) for key in data if key not in TOP_KEYS]
+    problems = unknown_tables(data)
     require_version(data, source)
     node = _section(Node, data.get("node", {}), ["node"], problems)
     flows = _section(Flows, data.get("flows", {}), ["flows"], problems)
@@ -74,10 +75,15 @@ def validate(data: Mapping[str, Any], source: str) -> Config:
     bgp = _section(Bgp, data["bgp"], ["bgp"], problems) if "bgp" in data else None
     fleet = _section(Fleet, data["fleet"], ["fleet"], problems) if "fleet" in data else None
     services = _services(data.get("service", {}), problems)
-    problems.extend(conflicts(services))
+    problems.extend(islice(conflicts(services), MAX_SHOWN + 1))
     if problems or not (node and flows and metrics):
         raise ConfigError(source, problems)
     return Config(node, flows, metrics, services, bgp, fleet)
+
+
+def unknown_tables(data: Mapping[str, Any]) -> list[str]:
+    unknown = islice((key for key in data if key not in TOP_KEYS), MAX_UNKNOWN_KEYS)
+    return [unknown_key([key], data[key], TOP_KEYS) for key in unknown]
 
 
 def require_version(data: Mapping[str, Any], source: str) -> None:
@@ -89,7 +95,7 @@ def require_version(data: Mapping[str, Any], source: str) -> None:
 def with_services(config: Config, tables: object, source: str) -> Config:
     problems: list[str] = []
     services = _services(tables, problems)
-    if problems := [*problems, *conflicts(services)]:
+    if problems := [*problems, *islice(conflicts(services), MAX_SHOWN + 1)]:
         raise ConfigError(source, problems)
     return replace(config, services=services)
 
@@ -100,7 +106,7 @@ def _section(kind: type[S], data: object, path: KeyPath, problems: list[str]) ->
     try:
         return kind.model_validate(data)
     except ValidationError as error:
-        problems.extend(describe(error, path, data))
+        problems.extend(islice(describe(error, path, data), MAX_SHOWN + 1))
         return None
 
 
@@ -111,8 +117,13 @@ def _services(tables: object, problems: list[str]) -> dict[str, Service]:
     if len(tables) > MAX_SERVICES:
         problems.append(f"service: there are {len(tables)}, and the limit is {MAX_SERVICES}")
         return {}
+    if too_many := list(oversizes(tables.values())):
+        problems.extend(too_many)
+        return {}
     services = {}
     for name, table in tables.items():
+        if len(problems) > MAX_SHOWN:
+            break
         if not re.fullmatch(SERVICE_NAME, name):
             problems.append(problem(["service", name], {}, SERVICE_NAME_REMEDY))
         if service := _section(Service, table, ["service", name], problems):

@@ -30,7 +30,6 @@ from lbctl.placement import maglev
 from lbctl.placement.matching import Frontend
 from lbctl.placement.plan import MAX_SUBSETS, Forward, Policy, QuicPlan
 
-MAX_FRONTENDS = 16_384
 MAX_HISTORY_SLOTS = 250_000  # so that eight owners of each fit a chunk
 
 T = TypeVar("T", bound=Hashable)
@@ -171,8 +170,6 @@ class Service(Discoverable):
 def _oversizes(service: Service) -> Iterator[str]:
     if len(service.backends) > service.table_size:
         yield "has more backends than table slots; raise table_size"
-    if len(service.vip) * len(service.port) > MAX_FRONTENDS:
-        yield f"has over {MAX_FRONTENDS} pairs of VIP and port; use fewer"
     if service.second_chance and service.table_size > MAX_HISTORY_SLOTS:
         yield f"second_chance needs a table_size under {MAX_HISTORY_SLOTS}; lower it"
 

@@ -5,12 +5,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from lbctl.config import outline
 from lbctl.errors import LbctlError
 
 MAX_FILE_BYTES = 32 << 20
 
 
 def read_bytes(path: str | Path) -> bytes:
+    """For a command, which may be given a pipe. The daemon reads with `files.read`."""
     try:
         with Path(path).open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -30,12 +32,15 @@ def encoding_of(content: bytes) -> str:
 
 
 def decode(content: bytes, source: str | Path) -> str:
-    """The text, with "\\n" line ends."""
     try:
         text = content.decode(encoding_of(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise LbctlError(f"{source}: line {line} is not UTF-8; save the file as UTF-8") from None
+    return with_plain_line_ends(text)
+
+
+def with_plain_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -47,12 +52,12 @@ def encode_like(text: str, original: bytes) -> bytes:
 
 
 def parse_toml(text: str, source: str | Path) -> dict[str, Any]:
+    if excess := outline.excess(text):
+        raise LbctlError(f"{source}: {excess}")
     try:
         return tomllib.loads(text)
     except ValueError as error:
         hint = ""
         if any(character in text for character in "\u201c\u201d\u00a0"):
             hint = "; the file has curly quotes or no-break spaces, which must be plain ones"
-        raise LbctlError(f"{source}: not valid TOML: {error}{hint}") from None
-    except RecursionError:
-        raise LbctlError(f"{source}: not valid TOML: it is nested too deeply") from None
+        raise LbctlError(f"{source}: not valid TOML: {str(error)[:500]}{hint}") from None

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -18,6 +19,9 @@ from pydantic import (
 from lbctl.addresses import Address, Prefix, parse_host_address, parse_prefix
 
 T = TypeVar("T")
+
+MAX_UNKNOWN_KEYS = 20  # that are reported for one table
+MAX_ITEMS = 16_384
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?)\s*(ms|min|s|m|h)\s*"
@@ -40,7 +44,9 @@ class Section(BaseModel):
         fields = cls.__pydantic_fields__
         if not isinstance(data, dict) or data.keys() <= fields.keys():
             return data
-        return {k: v if k in fields else UnknownKey(v, tuple(fields)) for k, v in data.items()}
+        unknown = islice((key for key in data if key not in fields), MAX_UNKNOWN_KEYS)
+        marked = {key: UnknownKey(data[key], tuple(fields)) for key in unknown}
+        return {key: data[key] for key in fields if key in data} | marked
 
 
 def integer(low: int, high: int) -> PlainValidator:
@@ -63,7 +69,7 @@ def parse_duration(value: object) -> float:
     text = value.strip().lower() if isinstance(value, str) else ""
     if re.fullmatch(r"\d{1,9}(\.\d+)?", text):
         return float(text)
-    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+    if not re.fullmatch(f"(?:{_DURATION_PART}){{1,8}}", text):
         raise ValueError('write a duration, such as "500ms", "30s" or "1h30m"')
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_DURATION_PART, text))
 
@@ -115,7 +121,10 @@ def require_distinct(items: Iterable[Hashable]) -> None:
 
 
 def as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) > MAX_ITEMS:
+        raise ValueError(f"lists {len(items)} items, and the limit is {MAX_ITEMS}")
+    return items
 
 
 OneOrMany = Annotated[tuple[T, ...], BeforeValidator(as_list)]

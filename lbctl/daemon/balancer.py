@@ -75,6 +75,13 @@ class Balancer:
             return f"the XDP program is no longer attached to {name}; run: lbctl reload"
         return None if self.interface.up else f"{name} is down"
 
+    @property
+    def own_addresses(self) -> list[Address]:
+        """The interface's first address of each family that is not a VIP."""
+        link = netlink.named(self.network.links, self.config.node.interface)
+        found = (link and link.address(version, self.config.vips) for version in (4, 6))
+        return [address for address in found if address]
+
     async def preview(self, config: Config) -> dict[str, Membership]:
         """The decisions for the services that a configuration would change."""
         running = self.discovery.merge(config).running

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lbctl import files
 from lbctl.api.types import Outcome, ReloadStatus, ServiceChange
-from lbctl.config import schema, text
+from lbctl.config import schema, text, trust
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.config.service import same
@@ -18,7 +18,6 @@ from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
 from lbctl.decide import difference
 from lbctl.errors import LbctlError
-from lbctl.fleet.trust import require_allowed
 
 _FIXED_KEYS = ("interface", "xdp_mode", "pin_dir", "run_dir", "state_dir")
 _MOST_LOGGED = 20
@@ -57,7 +56,7 @@ class Changes:
 
     def file_is_applied(self) -> bool:
         try:
-            return self.path.read_bytes() == self._content
+            return files.read(self.path, text.MAX_FILE_BYTES) == self._content
         except OSError:
             return False
 
@@ -103,7 +102,12 @@ class Changes:
         self, config: Config, terms: Terms, source: object, edited: bool = True
     ) -> list[ServiceChange]:
         """Raises unless the change may be made. This and `enact` need the lock."""
-        self._permit(config, terms, source, edited)
+        self._permit(config, terms, source)
+        if edited and not terms.by_root:
+            running, own = self._balancer.declared.services, self._balancer.own_addresses
+            await self.worker.run(
+                trust.require_from_member, config.services, running, own, str(source)
+            )
         self._balancer.vet(config)
         # Compiling takes seconds, which must pass before the balancer's lock is taken.
         await self.worker.run(self._balancer.datapath.filters.prepare, config.node.filters)
@@ -125,7 +129,10 @@ class Changes:
         await self.lock.acquire()
 
     def _read(self) -> tuple[bytes, Config]:
-        content = text.read_bytes(self.path)
+        try:
+            content = files.read(self.path, text.MAX_FILE_BYTES)
+        except OSError as error:
+            raise LbctlError(f"{self.path}: cannot be read: {error.strerror}") from None
         config = schema.parse(text.decode(content, self.path), str(self.path))
         return content, self._familiar(config)
 
@@ -144,7 +151,7 @@ class Changes:
                 f"{self.path}: with [fleet], the services live in etcd; delete them here, "
                 f"or give them to the whole fleet with: lbctl apply {self.path}"
             )
-        require_allowed(running, written, str(self.path))
+        trust.require_from_etcd(running, running, written, (), str(self.path))
         return replace(written, services=running)
 
     async def _now_written(self, written: Config) -> None:
@@ -190,7 +197,7 @@ class Changes:
             raise self._edited_by_hand() from None
         self._content = content
 
-    def _permit(self, config: Config, terms: Terms, source: object, edited: bool) -> None:
+    def _permit(self, config: Config, terms: Terms, source: object) -> None:
         old = self._balancer.declared
         for key in _FIXED_KEYS:
             if getattr(old.node, key) != getattr(config.node, key):
@@ -202,11 +209,6 @@ class Changes:
             name: len(service.backends) for name, service in self._balancer.config.services.items()
         }
         refuse_losses(source, sizes, config, terms.force)
-        if edited and not terms.by_root:
-            for name, service in config.services.items():
-                check, former = service.check, old.services.get(name)
-                if check and check.type == "command" and check != (former and former.check):
-                    raise LbctlError("a command check runs as root, so only root may set one")
 
     async def describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
         """Working out the shares builds every table twice more, so only a dry run does."""

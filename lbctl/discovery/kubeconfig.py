@@ -15,7 +15,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from lbctl import files
 from lbctl.errors import LbctlError
+from lbctl.tls import client_context
 
 DEFAULT_FILE = Path("/etc/lbctl/kubeconfig")
 POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -60,16 +62,16 @@ def _in_pod() -> Access:
 def _choose(paths: list[Path], wanted: str | None) -> tuple[Entry, Entry]:
     """A context's cluster and user. As with kubectl, the first file to define a name wins."""
     present = [path for path in paths if path.exists()] or paths
-    files = [(path, _parse(path.read_bytes())) for path in present]
+    parsed = [(path, _parse(files.read(path))) for path in present]
 
     def find(kind: str, name: str) -> Entry:
-        for path, content in files:
+        for path, content in parsed:
             for entry in content.get(f"{kind}s") or ():
                 if entry["name"] == name:
                     return {**(entry[kind] or {}), "folder": path.parent}
         raise LbctlError(f"{present[0]} has no {kind} {name!r}")
 
-    current = (content.get("current-context") for _, content in files)
+    current = (content.get("current-context") for _, content in parsed)
     if not (name := wanted or next(filter(None, current), None)):
         raise LbctlError(f"{present[0]} has no current-context; set discover.context")
     context = find("context", name)
@@ -105,8 +107,8 @@ def _access(cluster: Entry, user: Entry) -> Access:
         raise LbctlError("the token for Kubernetes has characters that no token has")
     if token and not server.startswith("https:"):
         raise LbctlError(f"a token is not sent to {server} in the clear; use https")
-    tls = _tls(
-        _pem(cluster, "certificate-authority"),
+    tls = client_context(
+        _pem(cluster, "certificate-authority") or None,
         _pem(user, "client-certificate") + b"\n" + _pem(user, "client-key"),
         verify=cluster.get("insecure-skip-tls-verify") is not True,
     )
@@ -114,23 +116,8 @@ def _access(cluster: Entry, user: Entry) -> Access:
 
 
 def _file(entry: Entry, key: str) -> bytes:
-    return Path(entry["folder"], entry[key]).read_bytes() if entry.get(key) else b""
+    return files.read(Path(entry["folder"], entry[key])) if entry.get(key) else b""
 
 
 def _pem(entry: Entry, key: str) -> bytes:
     return base64.b64decode(entry.get(f"{key}-data") or "") or _file(entry, key)
-
-
-@lru_cache(maxsize=32)
-def _tls(authority: bytes, identity: bytes, verify: bool) -> ssl.SSLContext:
-    context = ssl.create_default_context(cadata=authority.decode() or None)
-    # Python 3.13 turns this on, and the authorities of older clusters do not meet it.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if identity.strip():
-        # ssl takes a key only from a file, and this one must not touch a disk.
-        with os.fdopen(os.memfd_create("identity"), "wb", buffering=0) as file:
-            file.write(identity)
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
-    return context

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from lbctl import files
 from lbctl.config.filters import Filter
 from lbctl.errors import LbctlError
 
@@ -15,11 +16,10 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n\0]{1,255})[">]',
 
 
 def read(path: Path) -> bytes:
-    if not path.is_file():  # opening a pipe would wait for ever
-        raise LbctlError("there is no such file; correct the path")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise LbctlError(f"{path.name} is over {MAX_FILE_BYTES >> 20} MiB; name the right file")
-    return path.read_bytes()
+    try:
+        return files.read(path, MAX_FILE_BYTES)
+    except FileNotFoundError:
+        raise LbctlError("there is no such file; correct the path") from None
 
 
 def digest(spec: Filter, content: bytes) -> str:
@@ -40,7 +40,7 @@ def _own_headers(spec: Filter, content: bytes) -> Iterator[bytes]:
         for name in _INCLUDE.findall(text):
             for directory in (including.parent, *searched):
                 path = directory / name.decode(errors="surrogateescape")
-                if path.is_file() and (path := path.resolve()) not in seen:
+                if files.in_time(Path.is_file, path) and (path := path.resolve()) not in seen:
                     seen.add(path)
                     waiting.append((path, header := read(path)))
                     yield header

@@ -11,13 +11,13 @@ import random
 import socket
 import time
 from base64 import b64decode, b64encode
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
 
 from lbctl.config.fleet import Fleet
-from lbctl.fleet.credentials import Credentials
+from lbctl.fleet import credentials
 from lbctl.fleet.failures import EtcdError, Refused, Unavailable, refusal, unreachable
 
 # Within etcd's default limits of 128 operations and 1.5 MiB a request.
@@ -78,7 +78,7 @@ class Etcd:
 
     def __init__(self, settings: Fleet) -> None:
         self._endpoints, self._root = settings.etcd, settings.root
-        self._credentials = Credentials(settings)
+        self._settings = settings
         self.endpoint = random.choice(self._endpoints)  # which spreads a fleet over the members
         self._session = aiohttp.ClientSession(
             # A member that is cut off from the others then refuses, where it would stay silent.
@@ -179,15 +179,15 @@ class Etcd:
             await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _call_as_user(self, endpoint: str, path: str, body: str) -> Json:
-        if self._token is not None or not self._credentials.user:
+        if self._token is not None or not self._settings.user:
             try:
                 return await self._ask(endpoint, path, body)
             except Refused as error:
-                if not (error.wants_login and self._credentials.user):
+                if not (error.wants_login and self._settings.user):
                     raise
         self._token = None
         try:
-            login = json.dumps(self._credentials.login())
+            login = json.dumps(await credentials.login(self._settings))
             self._token = (await self._ask(endpoint, "auth/authenticate", login))["token"]
         except Refused as error:
             if "authentication is not enabled" not in str(error):
@@ -200,22 +200,26 @@ class Etcd:
         async with self._post(endpoint, path, body, seconds) as response:
             return _result(response.status, await response.read())
 
-    def _post(
+    @contextlib.asynccontextmanager
+    async def _post(
         self, endpoint: str, path: str, body: str, seconds: float | None
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        secure = endpoint.startswith("https:")
+        context = await credentials.tls_context(self._settings) if secure else True
         if self._session.closed:
             raise EtcdError("the [fleet] table has just changed; try again")
         limits = aiohttp.ClientTimeout(
             seconds and 10 * seconds, connect=3, sock_connect=1, sock_read=seconds
         )
-        return self._session.post(
+        async with self._session.post(
             f"{endpoint}/v3/{path}",
             data=aiohttp.BytesIOPayload(io.BytesIO(body.encode()), content_type="application/json"),
             headers={"Authorization": self._token} if self._token else {},
-            ssl=self._credentials.tls() if endpoint.startswith("https:") else True,
+            ssl=context,
             timeout=limits,
             allow_redirects=False,
-        )
+        ) as response:
+            yield response
 
     @contextlib.contextmanager
     def _blaming(self, endpoint: str) -> Iterator[None]:

@@ -14,7 +14,8 @@ from typing import Annotated, Self
 import xxhash
 from pydantic import BaseModel, Field, StringConstraints, TypeAdapter, ValidationError
 
-from lbctl.config import schema, text
+from lbctl.config import outline, schema, text
+from lbctl.config.draft import service_table
 from lbctl.config.schema import Config
 from lbctl.errors import LbctlError
 
@@ -73,7 +74,10 @@ class Revision:
             raise LbctlError(f"its chunk {lacking[0]} is missing or damaged")
         if sum(len(at_hand[name]) for name in head.chunks) > MAX_BODY_BYTES:
             raise LbctlError(f"it is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-        lines = b"".join(at_hand[name] for name in head.chunks).splitlines()
+        body = b"".join(at_hand[name] for name in head.chunks)
+        lines = body.rstrip(b"\n").split(b"\n", schema.MAX_SERVICES) if body else []
+        if len(lines) > schema.MAX_SERVICES:
+            raise LbctlError(f"it has more than the limit of {schema.MAX_SERVICES} services")
         try:
             texts = dict(map(_LINE.validate_json, lines))
         except ValidationError:
@@ -116,16 +120,11 @@ def document(texts: Texts) -> str:
 
 def interpret(texts: Texts, config: Config, its_texts: Texts, source: str) -> Config:
     """`config` with these services. Only those whose text differs from `its_texts` are parsed."""
+    changed = {name: table for name, table in texts.items() if its_texts.get(name) != table}
+    if excess := outline.excess(document(changed)):
+        raise LbctlError(f"{source}: {excess}")
     tables = {
-        name: config.services[name] if its_texts.get(name) == table else _table(name, table, source)
+        name: service_table(name, table, source) if name in changed else config.services[name]
         for name, table in texts.items()
     }
     return schema.with_services(config, tables, source)
-
-
-def _table(name: str, table: str, source: str) -> object:
-    data = text.parse_toml(table, f"{source}: service {name!r}")
-    services = data.pop("service", None)
-    if data or not isinstance(services, dict) or services.keys() != {name}:
-        raise LbctlError(f"{source}: the text of service {name!r} is not just its table")
-    return services[name]

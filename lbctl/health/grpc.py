@@ -20,7 +20,7 @@ async def probe_grpc(check: GrpcCheck, target: Target) -> str:
     connection = _start_call(check, target)
     headers: dict[bytes, bytes] = {}
     body, budget = b"", MAX_ANSWER_BYTES
-    async with target.stream(check if check.tls else None, alpn="h2") as (reader, writer):
+    async with target.stream(check.sni) as (reader, writer):
         while b"grpc-status" not in headers:
             writer.write(connection.data_to_send())
             if not (data := await reader.read(budget)):

@@ -15,7 +15,7 @@ async def probe_http(check: HttpCheck, target: Target) -> str:
     host = check.host or (tls and tls.sni) or target.authority
     headers = [("Host", host), ("User-Agent", f"lbctl/{__version__}"), ("Connection", "close")]
     connection = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_ANSWER_BYTES)
-    async with target.stream(tls, host) as (reader, writer):
+    async with target.stream((tls and tls.sni) or host) as (reader, writer):
         request = h11.Request(method="GET", target=check.path, headers=headers)
         writer.write(connection.send(request) + (connection.send(h11.EndOfMessage()) or b""))
         try:

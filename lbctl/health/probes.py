@@ -5,9 +5,11 @@ import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
-from lbctl.config.check import Check, TcpCheck, UdpCheck
+from lbctl.config.check import Check, TcpCheck, TlsOptions, UdpCheck
+from lbctl.health.authorities import context_for
 from lbctl.health.command import probe_command
 from lbctl.health.dns import probe_dns
 from lbctl.health.grpc import probe_grpc
@@ -50,6 +52,11 @@ _PROBES: dict[str, Callable[[Any, Target], Awaitable[str]]] = {
 
 async def probe(check: Check, target: Target) -> str:
     """Takes one timeout at most. Raises only Unhealthy or Inconclusive."""
+    if isinstance(check, TlsOptions) and getattr(check, "tls", True):
+        context = await context_for(check, "h2" if check.type == "grpc" else "http/1.1")
+        if isinstance(context, str):
+            raise Inconclusive(context)
+        target = replace(target, tls=context)
     try:
         async with asyncio.timeout(check.timeout):
             return await _PROBES[check.type](check, target)

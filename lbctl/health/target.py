@@ -8,10 +8,8 @@ import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 from lbctl.addresses import Address, Protocol
-from lbctl.config.check import TlsOptions
 
 MAX_ANSWER_BYTES = 1 << 16
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
@@ -42,11 +40,10 @@ class Target:
     vip: Address
     port: int
     protocol: Protocol
-    priority: int = (
-        0  # tells bpf/balancer/probe.bpf.c the member; zero for the backend's own address
-    )
+    priority: int = 0  # names the member to probe.bpf.c; zero for the backend's own address
     device: str = ""  # keeps a tunnel probe on the interface where that program is
     silence_hint: str = ""
+    tls: ssl.SSLContext | None = None
 
     @property
     def address(self) -> Address:
@@ -69,12 +66,12 @@ class Target:
 
     @asynccontextmanager
     async def stream(
-        self, tls: TlsOptions | None = None, host: str | None = None, alpn: str = "http/1.1"
+        self, name: str | None = None
     ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
-        context = tls_context(tls.verify, tls.ca_file, alpn) if tls else None
-        name = (tls.sni or _without_port(host or str(self.vip))) if tls else None
+        """With TLS, the certificate must be for `name`, or else for the VIP."""
+        name = _without_port(name or str(self.vip)) if self.tls else None
         reader, writer = await asyncio.open_connection(
-            sock=await self.connect(), ssl=context, server_hostname=name, limit=MAX_ANSWER_BYTES
+            sock=await self.connect(), ssl=self.tls, server_hostname=name, limit=MAX_ANSWER_BYTES
         )
         try:
             yield reader, writer
@@ -84,25 +81,6 @@ class Target:
     @property
     def authority(self) -> str:
         return f"[{self.vip}]" if self.vip.version == 6 else str(self.vip)
-
-
-@lru_cache(maxsize=256)
-def tls_context(verify: bool, ca_file: str | None, alpn: str) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols([alpn])
-    if not verify:
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return context
-    # The system's bundle is named, since loading it by default hides a failure to open it.
-    if not (bundle := ca_file or ssl.get_default_verify_paths().cafile):
-        context.load_default_certs()
-        return context
-    try:
-        context.load_verify_locations(bundle)
-    except OSError as error:
-        cause = f"cannot load certificates from {bundle}: {error.strerror}"
-        raise Inconclusive(f"{cause}; mend check.ca_file") from None
-    return context
 
 
 def _without_port(host: str) -> str:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import count
 
 from lbctl.addresses import Address, Protocol, Vip, as_prefix, parse_vip
-from lbctl.config.conflicts import MAX_MEMBERS, MAX_RANGES
+from lbctl.config.conflicts import MAX_FRONTENDS, MAX_MEMBERS, MAX_RANGES
 from lbctl.config.ports import ANY
 from lbctl.config.schema import MAX_SERVICES
-from lbctl.config.service import MAX_FRONTENDS
 from lbctl.importers import reasons
 from lbctl.importers.backends import backend_tables, is_unicast
 from lbctl.importers.model import Endpoint, Table, VirtualServer

@@ -13,6 +13,8 @@ Forward = Literal["ipip", "gue", "gre", "direct"]
 ByFamily = tuple[Spans, Spans]
 
 MAX_SUBSETS = 32
+CHUNK_BYTES, CHUNKS = 1 << 22, 1 << 10  # the memory that tables are kept in
+NARROW_MEMBERS = 256  # a table of up to so many backends has one byte a slot
 
 
 class MemberPlan(NamedTuple):

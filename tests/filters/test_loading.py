@@ -126,7 +126,7 @@ def test_what_cannot_be_loaded_is_refused_with_the_cause(directory, tmp_path):
     sample = build(tmp_path / "sample.o", function("return XDP_PASS;"))
     for entry, words in (
         (f"{tmp_path}/absent.o", "filter absent .*: there is no such file"),
-        (f"{tmp_path}/pipe.o", "no such file"),
+        (f"{tmp_path}/pipe.o", "not a regular file"),
         ({"object": str(EXAMPLE)}, "not a BPF object"),
         ({"object": sample, "program": "other"}, "no XDP program other; .* one of: sample"),
         (build(tmp_path / "tc.o", function("return 0;", section="tc")), "no XDP program"),

@@ -97,7 +97,7 @@ REFUSED = [
     (NODE + BGP + PEER + PEER, "192.0.2.1 more than once"),
     (NODE + service("big", [f"10.0.{n >> 8}.{n & 255}" for n in range(4097)]), "limit is 4096"),
     (NODE + "".join(f"[service.s{n}]\n" for n in range(4097)), "limit is 4096"),
-    (NODE + service("wide", [], port=list(range(1, 9000))), "over 16384 pairs"),
+    (NODE + service("wide", [], port=list(range(1, 9000))), "17998 pairs of VIP and port"),
 ]
 
 

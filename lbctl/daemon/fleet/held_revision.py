@@ -6,6 +6,7 @@ import logging
 from collections.abc import Mapping
 
 from lbctl.api.types import ServiceChange
+from lbctl.config import trust
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.daemon.balancer import Balancer
@@ -15,7 +16,6 @@ from lbctl.fleet import revisions
 from lbctl.fleet.copy import LocalCopy
 from lbctl.fleet.ledger import Ledger
 from lbctl.fleet.revisions import Head, Revision, Texts
-from lbctl.fleet.trust import require_allowed
 
 log = logging.getLogger("lbctl")
 
@@ -54,7 +54,7 @@ class HeldRevision:
         if not revision:
             return await self._start_from(ledger)
         try:
-            config = self._interpret(revision)
+            config = self._interpret(revision, accepted=True)
         except LbctlError:
             if newer := await self._start_from(ledger):
                 return newer
@@ -121,13 +121,18 @@ class HeldRevision:
             raise LbctlError(f"revision {head.number} cannot be used: {error}") from None
         return revision, self._interpret(revision)
 
-    def _interpret(self, revision: Revision) -> Config:
+    def require_trusted(self, config: Config, source: str, accepted: bool = False) -> None:
+        """`accepted` says that this balancer has run these services before."""
+        running, own = (config if accepted else self.config).services, self._balancer.own_addresses
+        trust.require_from_etcd(config.services, running, self._changes.written, own, source)
+
+    def _interpret(self, revision: Revision, accepted: bool = False) -> Config:
         source, known = (
             f"revision {revision.head.number}",
             self.revision.texts if self.revision else {},
         )
         config = revisions.interpret(revision.texts, self.config, known, source)
-        require_allowed(config.services, self._changes.written, source)
+        self.require_trusted(config, source, accepted)
         try:
             self._balancer.vet(config)
         except LbctlError as error:

@@ -22,7 +22,6 @@ from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.ledger import Basis
 from lbctl.fleet.revisions import Head, Revision, Texts
 from lbctl.fleet.roster import one_line
-from lbctl.fleet.trust import require_allowed
 
 _PATIENCE_SECONDS = 6  # which outlasts an election
 _CONTEST_SECONDS = 60
@@ -183,7 +182,7 @@ class SharedServices:
         if self.trouble and not whole:
             raise LbctlError(f"{self.trouble}\nnothing was changed; {_MEND}")
         texts, config, summary = await propose()
-        require_allowed(config.services, self._changes.written, _SOURCE)
+        await self._changes.worker.run(held.require_trusted, config, _SOURCE)
         changes = await self._changes.review(config, terms, _SOURCE)
         sound = held.revision if not self.trouble else None
         if terms.dry_run or (sound and not changes and not summary):

@@ -4,7 +4,7 @@ import re
 from ipaddress import summarize_address_range
 
 from lbctl.addresses import Address, Prefix, Vip, parse_prefix
-from lbctl.config.service import MAX_FRONTENDS
+from lbctl.config.conflicts import MAX_FRONTENDS
 from lbctl.importers import reasons, values
 from lbctl.importers.keepalived import leftovers
 from lbctl.importers.keepalived.tree import Statement
