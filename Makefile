@@ -34,9 +34,10 @@ lint: $(VENV)/tools
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
-# Random frames against the models, until one fails or 100,000 have passed.
+# The property tests at length: frames, histories of the connection table, and spellings of TOML.
 fuzz: $(VENV)/tools
-	$(BIN)/pytest tests/packets -k any_frame --hypothesis-profile fuzz --timeout 0
+	$(BIN)/pytest tests/packets tests/unit/test_trust.py -k 'any_frame or promises or spelled' \
+		--hypothesis-profile fuzz --timeout 0 --numprocesses 2
 
 # make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.
 bench: test-packages bytecode

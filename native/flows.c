@@ -1,5 +1,19 @@
 // The daemon's view of a connection table that the XDP program is using at the same time.
-#include "../bpf/balancer/layout.h"
+#include "../bpf/balancer/table.h"
+
+#define CLOCK_MONOTONIC_COARSE 6
+#define VERSION_1_STAMP_SHIFT 52
+#define VERSION_1_STAMP_MASK 0xfff
+
+// An entry as it was at one moment.
+struct reading {
+	u64 stored; // the detail as the table has it
+	u64 detail; // the same in the present format
+	u32 now;
+	u32 age;
+	const struct member *member;
+	const struct flow_rule *rule;
+};
 
 static struct bucket *bucket_at(const struct flow_view *view, u32 index)
 {
@@ -8,45 +22,69 @@ static struct bucket *bucket_at(const struct flow_view *view, u32 index)
 	return (struct bucket *)(view->buckets + index * stride);
 }
 
-static const u16 *timeouts_of(const struct flow_view *view, u8 protocol)
+// Read after each entry. This process may be stopped for any time, and to a clock from before
+// that, the entries that were stamped meanwhile would look the oldest of all.
+static u32 tick_now(const struct flow_view *view)
 {
-	return view->state->settings.timeouts.ticks[protocol == PROTOCOL_UDP];
+	s64 time[2];
+
+	view->clock_gettime(CLOCK_MONOTONIC_COARSE, time);
+	return view->tick +
+	       (time[0] * 1000000000 + time[1] - view->tick_read_at) / TICK_NANOSECONDS;
 }
 
-static u8 protocol_of(const struct flow_view *view, u64 detail)
+// Version 1 had two bits of state and twelve of stamp, and its first state covered resets too.
+static u64 from_version_1(u64 stored, u8 protocol, u32 now)
 {
-	return view->state->members[entry_member(detail)].protocol;
+	u32 state = (stored >> STATE_SHIFT) & 3;
+	u32 age = (now + 1 - (stored >> VERSION_1_STAMP_SHIFT)) & VERSION_1_STAMP_MASK;
+
+	if (state == FLOW_FRESH && protocol == PROTOCOL_TCP)
+		state = FLOW_RESET;
+	return entry_aged(entry_detail(stored, entry_member(stored), state, 0), age, now);
 }
 
-// Whether the next packet of the flow would follow this entry.
-static bool is_live(const struct flow_view *view, u64 detail)
+static struct reading read_detail(const struct flow_view *view, u64 stored)
 {
-	return view->state->members[entry_member(detail)].keeps_flows_of &&
-	       !entry_expired(detail, timeouts_of(view, protocol_of(view, detail)), view->now);
+	const struct member *member = &view->state->members[entry_member(stored)];
+	u32 now = tick_now(view);
+	u64 detail = view->version == 1 ? from_version_1(stored, member->protocol, now) : stored;
+	const struct flow_rule *rules = view->state->rules[member->protocol == PROTOCOL_UDP];
+
+	return (struct reading){
+	        stored, detail, now, entry_age(detail, now), member, &rules[entry_state(detail)]};
 }
 
-static void describe(const struct flow_view *view, u64 detail, struct flow_row *row)
+// Whether the next packet of the flow would follow the entry.
+static bool is_followed(const struct reading *entry)
 {
-	u32 age = entry_age(detail, view->now);
-
-	row->member = entry_member(detail);
-	row->state = entry_state(detail);
-	row->idle_ticks = age ? age - 1 : 0;
+	return entry->member->keeps_flows_of && entry->age < entry->rule->followed;
 }
 
-// Recovers the flow of a live entry. A torn entry decodes to a flow that belongs elsewhere.
-static bool decode(const struct flow_view *view, u32 index, int way, struct flow *flow, u64 *detail)
+static bool is_open(const struct reading *entry)
+{
+	return entry->member->keeps_flows_of && entry->age < entry->rule->open;
+}
+
+static void describe(const struct reading *entry, struct flow_row *row)
+{
+	row->member = entry_member(entry->detail);
+	row->state = entry_state(entry->detail);
+	row->idle_ticks = entry->age ? entry->age - 1 : 0;
+}
+
+// Recovers an entry's flow. A torn entry decodes to a flow that belongs elsewhere.
+static bool decode(const struct flow_view *view, u32 index, int way, const struct reading *entry,
+                   struct flow *flow)
 {
 	const struct flow_secret *secret = &view->state->secret;
 	struct bucket *bucket = bucket_at(view, index);
 
-	*detail = READ_ONCE(bucket->entries[way].detail);
-	if (!*detail || !is_live(view, *detail))
-		return false;
 	*flow = (struct flow){
-	        .ports = *detail, .protocol = protocol_of(view, *detail), .ipv6 = view->ipv6};
-	u64 opened =
-	        READ_ONCE(bucket->entries[way].sealed) ^ flow_seal(*detail, flow->protocol, secret);
+	        .ports = entry->detail, .protocol = entry->member->protocol, .ipv6 = view->ipv6};
+	u64 opened = READ_ONCE(bucket->entries[way].sealed) ^
+	             flow_seal(entry->detail, flow->protocol, secret);
+
 	if (view->ipv6) {
 		flow->client = ((struct bucket6 *)bucket)->addresses[way][0];
 		flow->vip = ((struct bucket6 *)bucket)->addresses[way][1];
@@ -55,7 +93,17 @@ static bool decode(const struct flow_view *view, u32 index, int way, struct flow
 	flow->client.words[0] = (u32)opened;
 	flow->vip.words[0] = opened >> 32;
 	u64 hash = flow_hash(flow, secret);
+
 	return index == first_bucket(hash, view->mask) || index == second_bucket(hash, view->mask);
+}
+
+static bool read_entry(const struct flow_view *view, u32 index, int way, struct reading *entry)
+{
+	u64 stored = READ_ONCE(bucket_at(view, index)->entries[way].detail);
+
+	if (stored)
+		*entry = read_detail(view, stored);
+	return stored;
 }
 
 // Completes a row of which `flow` is set. Its member may no longer keep flows.
@@ -63,74 +111,141 @@ bool flows_find(const struct flow_view *view, struct flow_row *row)
 {
 	const struct flow_secret *secret = &view->state->secret;
 	const struct flow *flow = &row->flow;
-	u64 hash = flow_hash(flow, secret), detail;
+	u64 hash = flow_hash(flow, secret), stored;
 
 	if (!bucket_find(bucket_at(view, first_bucket(hash, view->mask)), flow, hash, secret,
-	                 &detail) &&
+	                 &stored) &&
 	    !bucket_find(bucket_at(view, second_bucket(hash, view->mask)), flow, hash, secret,
-	                 &detail))
+	                 &stored))
 		return false;
-	describe(view, detail, row);
-	return row->member && !entry_expired(detail, timeouts_of(view, flow->protocol), view->now);
+	struct reading entry = read_detail(view, stored);
+
+	describe(&entry, row);
+	return row->member && entry.age < entry.rule->followed;
 }
 
-// Lists the live flows of `count` buckets. `rows` has room for all their entries.
-u32 flows_list(const struct flow_view *view, u32 first, u32 count, struct flow_row *rows)
+// Lists the flows of `count` buckets: all that hold their entries, or else the open ones of the
+// members that are marked in `only`. `rows` has room for all the buckets' entries.
+u32 flows_list(const struct flow_view *view, u32 first, u32 count, const bool *only,
+               struct flow_row *rows)
 {
+	struct reading entry;
 	u32 found = 0;
-	u64 detail;
 
 	for (u32 index = first; index < first + count; index++)
 		for (int way = 0; way < WAYS; way++)
-			if (decode(view, index, way, &rows[found].flow, &detail))
-				describe(view, detail, &rows[found++]);
+			if (read_entry(view, index, way, &entry) && is_followed(&entry) &&
+			    (only ? only[entry_member(entry.detail)] && is_open(&entry)
+			          : entry.age < entry.rule->held) &&
+			    decode(view, index, way, &entry, &rows[found].flow))
+				describe(&entry, &rows[found++]);
 	return found;
 }
 
-// Empties the entries of `count` buckets that have expired, before their stamps come round again,
-// and those of unlisted members, whose IDs are then free. Adds each member's open flows to
-// `per_member`, and returns the number of entries left.
-u32 flows_sweep(const struct flow_view *view, u32 first, u32 count, u32 *per_member)
+// Whether a SYN of the flow would be hashed to this member. In doubt, it would not.
+static bool is_hashed_to(const struct flow_view *view, const struct survey *survey,
+                         const struct flow *flow, u32 id)
 {
-	u32 left = 0;
+	u32 service = view->state->members[id].service % SERVICE_IDS;
+	u32 features = READ_ONCE(view->state->features[service]);
+	u32 place = READ_ONCE(view->state->tables[service]);
+	const struct chunk *chunk = survey->chunks[place / (CHUNK_BYTES / TABLE_ALIGNMENT)];
 
-	for (u32 index = first; index < first + count; index++) {
-		for (int way = 0; way < WAYS; way++) {
-			struct flow_entry *entry = &bucket_at(view, index)->entries[way];
-			u64 detail = READ_ONCE(entry->detail);
+	if (!place || !chunk || features & FEATURE_STEERING)
+		return false;
+	u32 hash = hash_in_mode(*flow, features & FEATURE_HASH_SOURCE, features & FEATURE_HASH_PORT,
+	                        table_at(chunk, place)->seed);
 
-			if (!detail)
-				continue;
-			const struct member *member = &view->state->members[entry_member(detail)];
-			if (!member->listed ||
-			    entry_expired(detail, timeouts_of(view, member->protocol), view->now)) {
-				__sync_bool_compare_and_swap(&entry->detail, detail, 0);
-				continue;
-			}
-			left++;
-			if (member->keeps_flows_of && (member->protocol == PROTOCOL_UDP ||
-			                               entry_state(detail) == FLOW_ESTABLISHED))
-				per_member[entry_member(detail)]++;
-		}
-	}
-	return left;
+	return member_for_hash(chunk, place, hash) == id;
 }
 
-// Copies the live flows of `count` buckets that `to` does not have yet.
-void flows_copy(const struct flow_view *from, u32 first, u32 count, const struct flow_view *to)
+static void survey_entry(const struct flow_view *view, u32 index, int way,
+                         const struct reading *entry, struct survey *survey)
 {
-	const struct flow_secret *secret = &to->state->secret;
-	struct flow_row row;
-	u64 detail;
+	struct flow flow;
+
+	if (entry->member->protocol != PROTOCOL_TCP ||
+	    !view->state->changed_at[entry->member->service % SERVICE_IDS] ||
+	    !decode(view, index, way, entry, &flow) ||
+	    is_hashed_to(view, survey, &flow, entry_member(entry->detail)))
+		return;
+	u32 bit = displaced_bit(flow_hash(&flow, &view->state->secret));
+
+	survey->displaced[bit / 8] |= 1 << bit % 8;
+}
+
+// Goes through `count` buckets. It empties the entries that have expired, and those of unlisted
+// members, whose IDs are then free; and makes idle ones dormant before their stamps come round
+// again. Adds each member's open flows to `per_member`, and returns the number of entries that are
+// held. `survey` may be null.
+u32 flows_sweep(const struct flow_view *view, u32 first, u32 count, u32 *per_member,
+                struct survey *survey)
+{
+	struct reading entry;
+	u32 held = 0;
 
 	for (u32 index = first; index < first + count; index++) {
 		for (int way = 0; way < WAYS; way++) {
-			if (!decode(from, index, way, &row.flow, &detail) || flows_find(to, &row))
+			u64 *detail = &bucket_at(view, index)->entries[way].detail;
+
+			if (!read_entry(view, index, way, &entry))
 				continue;
-			u64 hash = flow_hash(&row.flow, secret);
-			flow_insert(bucket_at(to, first_bucket(hash, to->mask)),
-			            bucket_at(to, second_bucket(hash, to->mask)), &row.flow, hash,
-			            detail, secret, timeouts_of(to, row.flow.protocol), to->now);
+			if (!entry.member->listed || entry.age >= entry.rule->followed) {
+				if (__sync_bool_compare_and_swap(detail, entry.stored, 0))
+					continue;
+			} else if (entry.age > DORMANT_AGE && !(entry.stored & DORMANT)) {
+				__sync_bool_compare_and_swap(
+				        detail, entry.stored,
+				        entry_aged(entry.stored, entry.age, entry.now));
+			}
+			held += entry.age < entry.rule->held;
+			per_member[entry_member(entry.detail)] += is_open(&entry);
+			if (survey)
+				survey_entry(view, index, way, &entry, survey);
 		}
 	}
+	return held;
+}
+
+// Takes only the room of an entry that is worth less, and never an open connection's.
+static bool copy_entry(const struct flow_view *to, const struct flow *flow,
+                       const struct reading *entry)
+{
+	const struct flow_secret *secret = &to->state->secret;
+	u64 hash = flow_hash(flow, secret);
+	u32 least = is_open(entry)                   ? VICTIM_UNCONFIRMED
+	            : entry->age < entry->rule->held ? VICTIM_FREE
+	                                             : VICTIM_EMPTY;
+
+	return flow_insert(bucket_at(to, first_bucket(hash, to->mask)),
+	                   bucket_at(to, second_bucket(hash, to->mask)), flow, hash, entry->detail,
+	                   secret, to->state->rules[0], entry->now, least) >= least;
+}
+
+// Copies those flows of `count` buckets that `to` does not have yet: the open ones, or the others.
+// Returns the number that found no room.
+u32 flows_copy(const struct flow_view *from, u32 first, u32 count, const struct flow_view *to,
+               bool open)
+{
+	struct reading entry;
+	struct flow_row row;
+	u32 lost = 0;
+
+	for (u32 index = first; index < first + count; index++) {
+		for (int way = 0; way < WAYS; way++) {
+			if (!read_entry(from, index, way, &entry) || !is_followed(&entry) ||
+			    is_open(&entry) != open ||
+			    !decode(from, index, way, &entry, &row.flow) || flows_find(to, &row))
+				continue;
+			// In a table of the same size the same place is sure to fit, however full
+			// it is.
+			if (from->mask == to->mask && !bucket_at(to, index)->entries[way].detail)
+				bucket_write(bucket_at(to, index), way, &row.flow,
+				             flow_hash(&row.flow, &to->state->secret), entry.detail,
+				             &to->state->secret);
+			else
+				lost += !copy_entry(to, &row.flow, &entry);
+		}
+	}
+	return lost;
 }

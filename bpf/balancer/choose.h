@@ -8,14 +8,14 @@
 #include "quic.h"
 #include "recall.h"
 
-INLINE void remember_flow(const struct decision *decision, struct counters *count)
+INLINE void remember_flow(struct decision *decision, struct counters *count)
 {
 	bool syn = decision->tcp_flags & TCP_SYN;
 
 	if (decision->features & FEATURE_NO_LOOKUP)
 		return;
 	if (syn && !(decision->features & FEATURE_FORMER_HASH) &&
-	    may_skip_table(decision->service, clock_now(), count)) {
+	    may_skip_table(decision->service, &decision->flow, count)) {
 		count->events[EVENT_SYN_NOT_REMEMBERED]++;
 		return;
 	}
@@ -49,8 +49,8 @@ INLINE enum verdict place_flow(struct decision *decision, u32 named, struct coun
 	decision->member = named ?: maglev_member(decision);
 	if (!decision->member)
 		return VERDICT_DROP_NO_BACKEND;
-	// A stray reset begins no flow. This host sends some itself, after its probes have closed.
-	if ((decision->tcp_flags & (TCP_SYN | TCP_RST)) == TCP_RST)
+	// A stray reset or FIN begins no flow. This host sends resets itself, after its probes.
+	if (!syn && decision->tcp_flags & (TCP_RST | TCP_FIN))
 		return VERDICT_FORWARDED;
 	count->services[bounded(decision->service, SERVICE_IDS)].flows += counts;
 	if (decision->steering)
@@ -70,7 +70,7 @@ INLINE u32 choose_by_hash(u32 service, u32 features, const struct flow *flow, bo
 	        .flow = *flow, .service = service, .features = features & HASH_FEATURES};
 
 	features &= ~HASH_FEATURES;
-	if (features ? features != stateless : !may_skip_table(service, clock_now(), count))
+	if (features ? features != stateless : !may_skip_table(service, flow, count))
 		return 0;
 	u32 member = maglev_member(&decision);
 
@@ -87,7 +87,7 @@ INLINE enum verdict choose_member(struct xdp_md *ctx, const struct ip_packet *pa
                                   struct decision *decision, struct counters *count)
 {
 	u32 features = decision->features;
-	// A SYN starts a new flow, even on a 5-tuple that is known.
+	// A SYN is placed as a new flow is, and meets any entry of its 5-tuple in store_member().
 	bool unknown = decision->tcp_flags & TCP_SYN || features & FEATURE_NO_LOOKUP;
 
 	if (decision->icmp_error) { // its sender is a router, which no list is about

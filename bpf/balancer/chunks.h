@@ -4,6 +4,7 @@
 
 #include "../common/spans.h"
 #include "state.h"
+#include "table.h"
 
 struct {
 	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
@@ -17,11 +18,6 @@ INLINE const struct chunk *chunk_of(u32 place)
 	void *map = place ? bpf_map_lookup_elem(&chunks, &index) : NULL;
 
 	return map ? bpf_map_lookup_elem(map, &zero) : NULL;
-}
-
-INLINE const void *in_chunk(const struct chunk *chunk, u32 offset)
-{
-	return chunk->bytes + bounded(offset, CHUNK_BYTES);
 }
 
 // The key is the bytes of `first` and `second`, as an address is. No place gives zero.

@@ -81,6 +81,8 @@ INLINE enum verdict classify_transport(struct xdp_md *ctx, const struct ip_packe
 			return VERDICT_DROP_MALFORMED;
 		decision->flow.ports = tcp.ports;
 		decision->tcp_flags = tcp.flags;
+		decision->sequence = swap32(tcp.sequence);
+		decision->has_data = tcp_has_data(&tcp, available);
 	} else {
 		if (!load_payload(ctx, packet, &udp, sizeof(udp)) || !udp_is_sound(&udp, available))
 			return VERDICT_DROP_MALFORMED;
@@ -224,7 +226,10 @@ INLINE enum verdict classify_plain(struct xdp_md *ctx, struct ip_packet *packet,
 	        .ipv6 = ipv6,
 	        .may_fragment = !ipv6 && !(ip4->fragment & IPV4_DONT_FRAGMENT),
 	};
-	*decision = (struct decision){.flow = plain.flow, .tcp_flags = plain.tcp_flags};
+	*decision = (struct decision){.flow = plain.flow,
+	                              .sequence = plain.sequence,
+	                              .tcp_flags = plain.tcp_flags,
+	                              .has_data = plain.has_data};
 	return VERDICT_OPEN;
 }
 

@@ -17,7 +17,9 @@ struct decision {
 	u32 features;
 	u32 member;
 	u32 entropy;
+	u32 sequence;
 	u8 tcp_flags;
+	bool has_data;
 	u8 steering;
 	bool sampled;
 	bool icmp_error;

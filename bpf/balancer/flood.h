@@ -10,13 +10,15 @@
 #define FLOOD_SCORE (1 << 19)
 #define FLOOD_EVICTION 32       // what an eviction adds, and a completed handshake takes off
 #define FLOOD_RETRIAL (1 << 14) // the benefit of the doubt, after a tick of flood
-#define TICK_NANOSECONDS 2000000000ULL
 
-// A real client's next packet hashes to the same backend, and makes the entry then. That holds
-// only while the service's table stands still and no entry from before its last change is left to
-// mislead a reused 5-tuple, so a service that has changed lately takes no such short cut.
-INLINE bool may_skip_table(u32 service, u32 now, struct counters *count)
+// A real client's next packet hashes to the same backend, and makes the entry then; unless it finds
+// an entry of an earlier connection that is displaced, which names another member than the hash now
+// does. After a table has changed, the daemon's next sweep marks those in a filter, which is small
+// enough to stay in the cache. Until that sweep, the service takes no short cut.
+INLINE bool may_skip_table(u32 service, const struct flow *flow, struct counters *count)
 {
+	u32 now = clock_now();
+
 	if (count->flood_tick != now) {
 		bool lasting = count->flood_score >= FLOOD_SCORE && count->flood_tick + 1 == now;
 
@@ -27,6 +29,12 @@ INLINE bool may_skip_table(u32 service, u32 now, struct counters *count)
 		return false;
 
 	u64 changed = READ_ONCE(state.changed_at[bounded(service, SERVICE_IDS)]);
-	u64 settling = state.settings.timeouts.ticks[0][FLOW_CLOSING] * TICK_NANOSECONDS;
-	return !changed || (s64)(bpf_ktime_get_coarse_ns() - changed) > (s64)settling;
+
+	if (!changed)
+		return true;
+	if (changed != READ_ONCE(state.surveyed_at[bounded(service, SERVICE_IDS)]))
+		return false;
+	u32 bit = displaced_bit(flow_hash(flow, &state.secret));
+
+	return !(state.displaced[bounded(bit / 8, DISPLACED_BITS / 8)] >> bit % 8 & 1);
 }

@@ -14,21 +14,51 @@
 #define WAYS 4
 #define MEMBER_BITS 18
 #define STATE_SHIFT (32 + MEMBER_BITS)
-#define STAMP_SHIFT (STATE_SHIFT + 2)
-#define STAMP_MASK 0xfff // ticks of two seconds, so stamps repeat after 2 h 16 min
+#define STAMP_SHIFT (STATE_SHIFT + 3)
 
-// The two confirmed states have bit 1 set. Unconfirmed entries are always evicted first, so that
-// a flood of one-packet flows only ever replaces its own kind.
+// An entry's stamp is the time of its last packet, in ticks of two seconds, so stamps repeat after
+// 34 minutes. Before that the daemon's sweep makes an idle entry dormant: its stamp is then in
+// units of 128 ticks, which repeat after 72 hours. With no daemon an entry can only look too young.
+#define STAMP_MASK 0x3ff
+#define TICK_NANOSECONDS 2000000000LL
+#define DORMANT (1ULL << 63)
+#define DORMANT_SHIFT 7
+#define DORMANT_AGE 460
+
+// Only the client's half of a connection passes here, and any one packet of it may be forged.
 enum flow_state {
-	FLOW_FRESH, // one packet seen, or a reset
-	FLOW_CLOSING,
-	FLOW_ESTABLISHED,
+	FLOW_FRESH,       // a SYN, or a first datagram
+	FLOW_CLOSING,     // a FIN
+	FLOW_ESTABLISHED, // this and the next differ as the protocols' numbers do, in bit 0
 	FLOW_DATAGRAMS,
+	FLOW_ADOPTED,     // one packet from the middle of a connection
+	FLOW_RESET,       // a reset, or a SYN after the close: the next packet confirms it again
+	FLOW_HALF_CLOSED, // acknowledgements go on after the FIN, as in a download
+	FLOW_CONTESTED,   // see contest.h
+	FLOW_STATES,
+};
+
+// What is lost with an entry, from the most to the least.
+enum worth {
+	WORTH_CONNECTION = 1,
+	WORTH_DATAGRAMS,
+	WORTH_ADOPTED,
+	WORTH_UNCONFIRMED,
+};
+
+// How an entry in one state is treated; lbctl/datapath/flow_rules.py has the values. Each of the
+// first four holds while the entry's age is below it.
+struct flow_rule {
+	u32 guarded;  // no other flow may take its place
+	u32 open;     // a drain waits for it
+	u32 held;     // it is listed, and its place is not free
+	u32 followed; // packets go to its member
+	u32 worth;
 };
 
 struct flow_entry {
 	u64 sealed; // see flow_seal()
-	u64 detail; // from bit 0: ports, member, state, stamp; zero in an empty entry
+	u64 detail; // from bit 0: ports, member, state, stamp, DORMANT; zero in an empty entry
 };
 
 struct bucket {
@@ -46,11 +76,6 @@ struct flow_secret {
 	u64 seal;
 };
 
-// Idle ticks allowed, by whether the flow is UDP and by state.
-struct flow_timeouts {
-	u16 ticks[2][4];
-};
-
 INLINE u32 entry_member(u64 detail)
 {
 	return (detail >> 32) & ((1 << MEMBER_BITS) - 1);
@@ -58,23 +83,32 @@ INLINE u32 entry_member(u64 detail)
 
 INLINE u32 entry_state(u64 detail)
 {
-	return (detail >> STATE_SHIFT) & 3;
+	return (detail >> STATE_SHIFT) & (FLOW_STATES - 1);
 }
 
 // One more than the ticks since the last packet: another CPU's clock may be a tick ahead of `now`.
+// A dormant entry's age may be up to 256 ticks too low.
 INLINE u32 entry_age(u64 detail, u32 now)
 {
-	return (now + 1 - (detail >> STAMP_SHIFT)) & STAMP_MASK;
-}
+	u32 shift = (detail >> 63) * DORMANT_SHIFT;
 
-INLINE bool entry_expired(u64 detail, const u16 timeouts[4], u32 now)
-{
-	return entry_age(detail, now) > timeouts[entry_state(detail)] + 1u;
+	return (((now >> shift) + 1 - (u32)(detail >> STAMP_SHIFT)) & STAMP_MASK) << shift;
 }
 
 INLINE u64 entry_detail(u32 ports, u32 member, u32 state, u32 now)
 {
-	return ports | (u64)member << 32 | (u64)state << STATE_SHIFT | (u64)now << STAMP_SHIFT;
+	return ports | (u64)member << 32 | (u64)state << STATE_SHIFT |
+	       (u64)(now & STAMP_MASK) << STAMP_SHIFT;
+}
+
+// The same entry with a stamp that gives it this age.
+INLINE u64 entry_aged(u64 detail, u32 age, u32 now)
+{
+	bool dormant = age > DORMANT_AGE;
+	u32 last = now + 1 - age, stamp = dormant ? (last >> DORMANT_SHIFT) + 2 : last;
+
+	return entry_detail(detail, entry_member(detail), entry_state(detail), stamp) |
+	       dormant * DORMANT;
 }
 
 INLINE u64 multiply_pair(u64 word, const u64 keys[2])
@@ -168,22 +202,34 @@ INLINE void bucket_write(struct bucket *bucket, u32 way, const struct flow *flow
 	WRITE_ONCE(bucket->entries[way].detail, detail);
 }
 
-// A victim is a number: the higher, the less is lost by overwriting that entry.
+// A victim is a number: the higher, the less is lost by overwriting that entry. From bit 0 it has
+// the way, the age and the worth; or the way alone, if the entry is guarded.
 #define VICTIM_WAY (WAYS - 1)
 #define VICTIM_AGE_SHIFT 2
-#define VICTIM_UNCONFIRMED (1 << 14)
-#define VICTIM_FREE (1 << 15)
-// A confirmed flow gives way only after 30 idle seconds, or a flood would pick them off one by one.
-// Its stamp may be three ticks stale.
-#define VICTIM_LEAST ((16 + 3) << VICTIM_AGE_SHIFT)
+#define VICTIM_WORTH_SHIFT 20
+#define VICTIM_LEAST (WORTH_CONNECTION << VICTIM_WORTH_SHIFT)
+#define VICTIM_UNCONFIRMED (WORTH_ADOPTED << VICTIM_WORTH_SHIFT)
+#define VICTIM_FREE (8 << VICTIM_WORTH_SHIFT)
+#define VICTIM_EMPTY (16 << VICTIM_WORTH_SHIFT)
 
 // A bucket's vacancy counts its free entries, and below them its unconfirmed ones.
 #define VACANCY_FREE 8
 
+// All ones if `a` is below `b`, and else zero.
+INLINE s64 below(s64 a, s64 b)
+{
+	s64 difference = a - b;
+
+	OPAQUE(difference);
+	difference >>= 63;
+	OPAQUE(difference);
+	return difference;
+}
+
 // Picks the bucket's best victim. Arithmetic stands in for branches, which a flood would make
 // unpredictable and which would multiply the verifier's work.
-INLINE u32 bucket_victim(const struct bucket *bucket, u32 home, const u16 timeouts[4], u32 now,
-                         u32 *vacancy)
+INLINE u32 bucket_victim(const struct bucket *bucket, u32 home, const struct flow_rule *rules,
+                         u32 now, u32 *vacancy)
 {
 	s64 best = 0;
 
@@ -191,37 +237,34 @@ INLINE u32 bucket_victim(const struct bucket *bucket, u32 home, const u16 timeou
 #pragma unroll
 	for (int way = 0; way < WAYS; way++) {
 		u64 detail = READ_ONCE(bucket->entries[way].detail);
-		u64 age = entry_age(detail, now);
-		u64 empty_or_expired = (entry_member(detail) - 1ULL) |
-		                       (timeouts[entry_state(detail)] + 1ULL - age);
-		OPAQUE(empty_or_expired);
-		s64 is_free = (s64)empty_or_expired >> 63;
-		u64 unconfirmed = (~detail >> (STATE_SHIFT + 1) | is_free) & 1;
-		s64 rank = unconfirmed * VICTIM_UNCONFIRMED | age << VICTIM_AGE_SHIFT |
-		           (is_free & (2 * VICTIM_FREE - WAYS));
-		s64 lead = (rank | (way ^ home ^ VICTIM_WAY)) - best;
+		const struct flow_rule *rule = &rules[entry_state(detail)];
+		s64 age = entry_age(detail, now);
+		s64 empty = below(entry_member(detail), 1);
+		s64 is_free = empty | ~below(age, rule->held);
+		s64 rank = ((s64)rule->worth << VICTIM_WORTH_SHIFT | age << VICTIM_AGE_SHIFT) &
+		           ~below(age, rule->guarded);
 
-		OPAQUE(lead);
-		s64 behind = lead >> 63;
-		OPAQUE(behind);
-		best += lead & ~behind;
-		*vacancy += (is_free & VACANCY_FREE) + unconfirmed;
+		*vacancy += (is_free & VACANCY_FREE) +
+		            (((u64)rank >> VICTIM_WORTH_SHIFT) / WORTH_UNCONFIRMED & ~is_free & 1);
+		rank |= (is_free & (2 * VICTIM_FREE - WAYS)) | (empty & VICTIM_EMPTY) |
+		        (way ^ home ^ VICTIM_WAY);
+		best += (rank - best) & below(best, rank);
 	}
 	return best ^ home ^ VICTIM_WAY;
 }
 
-// Stores a flow that is in neither bucket, and returns the victim that it replaced; below
-// VICTIM_LEAST there was no room. The second bucket is used only when the first is nearly full,
-// since finding a flow there is slower.
+// Stores a flow that is in neither bucket, and returns the victim that it replaced; below `least`
+// there was no room. The second bucket is used only when the first is nearly full, since finding a
+// flow there is slower.
 INLINE u32 flow_insert(struct bucket *first, struct bucket *second, const struct flow *flow,
                        u64 hash, u64 detail, const struct flow_secret *secret,
-                       const u16 timeouts[4], u32 now)
+                       const struct flow_rule *rules, u32 now, u32 least)
 {
 	u32 vacancy, other_vacancy;
-	u32 victim = bucket_victim(first, home_way(hash), timeouts, now, &vacancy);
+	u32 victim = bucket_victim(first, home_way(hash), rules, now, &vacancy);
 
 	if (vacancy < 2 * VACANCY_FREE) {
-		u32 other = bucket_victim(second, home_way(hash), timeouts, now, &other_vacancy);
+		u32 other = bucket_victim(second, home_way(hash), rules, now, &other_vacancy);
 
 		if (other_vacancy > vacancy ||
 		    (other_vacancy == vacancy && (other & ~VICTIM_WAY) > victim)) {
@@ -230,7 +273,7 @@ INLINE u32 flow_insert(struct bucket *first, struct bucket *second, const struct
 		}
 	}
 	OPAQUE(victim);
-	if (victim >= VICTIM_LEAST)
+	if (victim >= least)
 		bucket_write(first, victim & VICTIM_WAY, flow, hash, detail, secret);
 	return victim;
 }

@@ -1,12 +1,15 @@
 // What the balancer's pinned maps hold. lbctl/datapath/layout.py mirrors it, and a test compares
 // the two. This is a stored format. Fields of `state` and `counters` may be added, moved or
-// dropped, since they are carried over by name; any other change needs a new LAYOUT_VERSION.
+// dropped, since they are carried over by name; any other change needs a new LAYOUT_VERSION, or
+// for the connection tables a new FLOWS_VERSION.
 #pragma once
 
 #include "flow_table.h"
 
 enum limits {
 	LAYOUT_VERSION = 1,
+	FLOWS_VERSION = 2,
+	DISPLACED_BITS = 1 << 20,
 	SERVICE_IDS = 1 << 13,
 	MEMBER_IDS = 1 << MEMBER_BITS,
 	FRONTEND_SLOTS = 1 << 18,
@@ -204,8 +207,7 @@ struct settings {
 	u64 frontend_index;            // first slot in the low half, hash mask in the high half
 	u64 clock_scale;               // ticks per jiffy, times 2^32
 	struct address source_mask[2]; // by family: the bits of the outer source that vary
-	struct flow_timeouts timeouts;
-	u32 icmp_budget; // per CPU and ICMP window
+	u32 icmp_budget;               // per CPU and ICMP window
 	u32 capturing; // zero, or CAPTURE_ON and the tick at which the capture ends unless renewed
 	u64 handover_cookie;
 	u64 ifindex;
@@ -250,7 +252,15 @@ struct state {
 	struct policy policies[SERVICE_IDS];
 	// A hint, by port as on the wire: the protocol numbers, ORed, of services that keep flows.
 	u8 busy_ports[1 << 16];
+	struct flow_rule rules[2][FLOW_STATES]; // by whether the packet is UDP, and by state
+	u64 surveyed_at[SERVICE_IDS];           // the `changed_at` that `displaced` is good for
+	u8 displaced[DISPLACED_BITS / 8];       // see flood.h
 };
+
+INLINE u32 displaced_bit(u64 hash)
+{
+	return (hash >> 44) & (DISPLACED_BITS - 1);
+}
 
 struct service_counters {
 	u64 flows;
@@ -281,14 +291,23 @@ struct mtu_report {
 struct flow_view {
 	const struct state *state;
 	u8 *buckets;
+	int (*clock_gettime)(int clock, s64 time[2]);
+	s64 tick_read_at; // nanoseconds of CLOCK_MONOTONIC, from just before `tick` was read
+	u32 tick;
 	u32 mask;
-	u32 now;
+	u32 version;
 	bool ipv6;
 };
 
 struct flow_row {
 	struct flow flow;
 	u32 member;
-	u16 state;
-	u16 idle_ticks;
+	u32 state;
+	u32 idle_ticks;
+};
+
+// What a sweep needs to work out the next `state.displaced`.
+struct survey {
+	const struct chunk *chunks[CHUNKS];
+	u8 displaced[DISPLACED_BITS / 8];
 };

@@ -1,7 +1,7 @@
 // The packets' use of the connection table: following an entry, and making one.
 #pragma once
 
-#include "decision.h"
+#include "contest.h"
 #include "flood.h"
 
 struct {
@@ -50,9 +50,19 @@ INLINE struct flow_place locate_flow(const struct flow *flow)
 	return at;
 }
 
-INLINE const u16 *timeouts_of(const struct flow *flow)
+INLINE const struct flow_rule *rules_of(const struct flow *flow)
 {
-	return state.settings.timeouts.ticks[flow->protocol == PROTOCOL_UDP];
+	return state.rules[flow->protocol & 1]; // UDP's number is odd, and TCP's even
+}
+
+INLINE const struct flow_rule *rule_of(const struct flow *flow, u64 detail)
+{
+	return &rules_of(flow)[entry_state(detail)];
+}
+
+INLINE bool has_entry(const struct flow_place *at, const struct flow *flow, u32 now)
+{
+	return at->entry && entry_age(at->detail, now) < rule_of(flow, at->detail)->followed;
 }
 
 INLINE bool member_keeps(u64 detail, u32 service)
@@ -60,41 +70,66 @@ INLINE bool member_keeps(u64 detail, u32 service)
 	return member_at(entry_member(detail))->keeps_flows_of == service;
 }
 
-// Only the client's half of a connection passes here. After its FIN it may go on acknowledging
-// a download, so a closing flow is refreshed like any other. A reset may be forged, so it only
-// demotes the entry until the next packet.
-INLINE u32 state_after(u32 before, u8 protocol, u8 tcp_flags)
+INLINE void rewrite_entry(const struct flow_place *at, const struct flow *flow, u64 detail)
 {
-	if (protocol == PROTOCOL_UDP)
+	WRITE_ONCE(at->entry->sealed, flow_sealed(flow, at->hash, detail, &state.secret));
+	WRITE_ONCE(at->entry->detail, detail);
+}
+
+// A real close is over within so many ticks of its FIN.
+#define CLOSE_TICKS 2
+
+// The state that a packet other than a SYN leaves its entry in. A FIN was not the client's if data
+// follows it, or a packet after a long silence.
+INLINE u32 state_after(u64 detail, const struct decision *packet, u32 now)
+{
+	u32 before = entry_state(detail), age = entry_age(detail, now);
+
+	if (packet->flow.protocol == PROTOCOL_UDP)
 		return FLOW_DATAGRAMS;
-	if (unlikely(tcp_flags & TCP_RST))
-		return FLOW_FRESH;
-	if (unlikely(tcp_flags & TCP_FIN || before == FLOW_CLOSING))
+	if (unlikely(packet->tcp_flags & TCP_RST))
+		return before == FLOW_FRESH ? FLOW_FRESH : FLOW_RESET;
+	if (unlikely(packet->tcp_flags & TCP_FIN))
 		return FLOW_CLOSING;
-	return FLOW_ESTABLISHED;
+	if (likely(before != FLOW_CLOSING && before != FLOW_HALF_CLOSED) || packet->has_data ||
+	    age >= state.rules[0][FLOW_CLOSING].held)
+		return FLOW_ESTABLISHED;
+	return before == FLOW_CLOSING && age <= CLOSE_TICKS ? FLOW_CLOSING : FLOW_HALF_CLOSED;
 }
 
 // Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
-// followed.
-INLINE u32 follow_flow(u32 service, const struct flow *flow, u8 tcp_flags, bool last_try,
+// followed. A short cut passes no `whole` decision, and leaves the rare cases to the general path.
+INLINE u32 follow_flow(const struct decision *packet, const struct decision *whole,
                        struct counters *count)
 {
+	const struct flow *flow = &packet->flow;
 	struct flow_place at = locate_flow(flow);
-	u32 now = clock_now();
+	u32 now = clock_now(), before = entry_state(at.detail), member = entry_member(at.detail);
 
-	if (!at.entry || entry_expired(at.detail, timeouts_of(flow), now))
+	if (!has_entry(&at, flow, now))
 		return 0;
-	if (!member_keeps(at.detail, service)) {
-		count->events[EVENT_FLOW_MOVED] += last_try;
+	if (unlikely(before == FLOW_CONTESTED)) {
+		if (!whole)
+			return 0;
+		u32 winner = settle_contest(whole, at.hash, member);
+
+		if (!winner && member_keeps(at.detail, packet->service))
+			return member;
+		member = winner ?: member;
+		at.detail = entry_detail(flow->ports, member, FLOW_ESTABLISHED, now);
+		rewrite_entry(&at, flow, at.detail);
+	}
+	if (!member_keeps(at.detail, packet->service)) {
+		count->events[EVENT_FLOW_MOVED] += whole != NULL;
 		return 0;
 	}
-	u32 before = entry_state(at.detail), member = entry_member(at.detail);
-	u64 detail = entry_detail(flow->ports, member,
-	                          state_after(before, flow->protocol, tcp_flags), now);
+	u32 after = state_after(at.detail, packet, now);
+	u64 detail = entry_detail(flow->ports, member, after, now);
 
-	if (before == FLOW_FRESH && tcp_flags == TCP_ACK)
+	if (before == FLOW_FRESH && packet->tcp_flags == TCP_ACK)
 		count->flood_score -= FLOOD_EVICTION + 1;
-	if (detail != at.detail)
+	// A closing entry keeps the time of its FIN.
+	if (detail != at.detail && (after != FLOW_CLOSING || packet->tcp_flags & TCP_FIN))
 		WRITE_ONCE(at.entry->detail, detail);
 	return member;
 }
@@ -117,10 +152,10 @@ INLINE u64 glance_at_flow(const struct flow *flow)
 INLINE bool is_vouched_for(u64 detail, u8 protocol)
 {
 	u32 now = clock_now(), slack = state.settings.stamp_slack;
-	u32 steady = FLOW_ESTABLISHED | (protocol & 1); // UDP's number is odd, and TCP's even
-	u64 news = detail >> STATE_SHIFT ^ steady ^ now << 2;
+	u32 steady = FLOW_ESTABLISHED | (protocol & 1);
+	u64 news = detail >> STATE_SHIFT ^ steady ^ (now & STAMP_MASK) << 3;
 
-	return likely(!(news & ~(slack << 2))) &&
+	return likely(!(news & ~(slack << 3))) &&
 	       likely((now | slack) + 1 != state.settings.distrusted_stamp);
 }
 
@@ -129,20 +164,21 @@ INLINE u32 peek_flow(u32 service, const struct flow *flow)
 {
 	struct flow_place at = locate_flow(flow);
 
-	if (at.entry && !entry_expired(at.detail, timeouts_of(flow), clock_now()) &&
-	    member_keeps(at.detail, service))
+	if (has_entry(&at, flow, clock_now()) && member_keeps(at.detail, service))
 		return entry_member(at.detail);
 	return 0;
 }
 
 INLINE u32 recall_in_family(const struct decision *decision, bool ipv6, struct counters *count)
 {
-	struct flow flow = decision->flow;
+	struct decision packet = {.flow = decision->flow,
+	                          .service = decision->service,
+	                          .tcp_flags = decision->tcp_flags,
+	                          .has_data = decision->has_data};
 
-	flow.ipv6 = ipv6;
-	return decision->icmp_error
-	               ? peek_flow(decision->service, &flow)
-		       : follow_flow(decision->service, &flow, decision->tcp_flags, true, count);
+	packet.flow.ipv6 = ipv6;
+	return decision->icmp_error ? peek_flow(packet.service, &packet.flow)
+	                            : follow_flow(&packet, decision, count);
 }
 
 OUTLINE u32 recall_member(const struct decision *decision)
@@ -156,28 +192,48 @@ OUTLINE u32 recall_member(const struct decision *decision)
 	                           : recall_in_family(decision, false, count);
 }
 
+// A SYN has found an entry of a connection that may be alive, and must not cost it its member.
+INLINE void meet_connection(struct decision *decision, const struct flow_place *at, u32 now)
+{
+	u32 owner = entry_member(at->detail), after = FLOW_RESET;
+	bool is_open = entry_age(at->detail, now) < rule_of(&decision->flow, at->detail)->open;
+
+	if (owner != decision->member || entry_state(at->detail) == FLOW_CONTESTED) {
+		decision->member = open_contest(decision, at->hash, owner, is_open);
+		after = FLOW_CONTESTED;
+	} else if (is_open) {
+		return;
+	}
+	WRITE_ONCE(at->entry->detail, entry_detail(decision->flow.ports, owner, after, now));
+}
+
 // Returns the victim, as flow_insert() does. A stateless service only corrects what entries it has.
-INLINE u32 store_in_family(const struct decision *decision, bool ipv6)
+INLINE u32 store_in_family(struct decision *decision, bool ipv6)
 {
 	struct flow flow = decision->flow;
 
 	flow.ipv6 = ipv6;
 	struct flow_place at = locate_flow(&flow);
+	bool syn = decision->tcp_flags & TCP_SYN;
 	u32 now = clock_now();
-	u64 detail = entry_detail(flow.ports, decision->member, FLOW_FRESH, now);
+	u32 first = syn || flow.protocol == PROTOCOL_UDP ? FLOW_FRESH : FLOW_ADOPTED;
+	u64 detail = entry_detail(flow.ports, decision->member, first, now);
 
 	if (at.entry) {
-		WRITE_ONCE(at.entry->sealed, flow_sealed(&flow, at.hash, detail, &state.secret));
-		WRITE_ONCE(at.entry->detail, detail);
+		if (syn && entry_state(at.detail) != FLOW_FRESH && has_entry(&at, &flow, now) &&
+		    member_keeps(at.detail, decision->service))
+			meet_connection(decision, &at, now);
+		else
+			rewrite_entry(&at, &flow, detail);
 		return VICTIM_FREE;
 	}
 	if (!at.first || !at.second || decision->features & FEATURE_NO_INSERT)
 		return VICTIM_FREE;
 	return flow_insert(at.first, at.second, &flow, at.hash, detail, &state.secret,
-	                   timeouts_of(&flow), now);
+	                   rules_of(&flow), now, VICTIM_LEAST);
 }
 
-OUTLINE u32 store_member(const struct decision *decision)
+OUTLINE u32 store_member(struct decision *decision)
 {
 	if (!decision)
 		return VICTIM_FREE;

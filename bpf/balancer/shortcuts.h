@@ -30,7 +30,12 @@ INLINE int balance_plain(struct xdp_md *ctx, bool ipv6, u32 id)
 	} else if (service && (syn || features & FEATURE_NO_LOOKUP)) {
 		id = choose_by_hash(service, features, &packet.flow, syn, count);
 	} else if (service && !(features & (FEATURE_ACCESS | FEATURE_HISTORY | FEATURE_QUIC))) {
-		id = follow_flow(service, &packet.flow, packet.tcp_flags, false, count);
+		struct decision known = {.flow = packet.flow,
+		                         .service = service,
+		                         .tcp_flags = packet.tcp_flags,
+		                         .has_data = packet.has_data};
+
+		id = follow_flow(&known, NULL, count);
 		count->events[EVENT_FLOW_HIT] += id != 0;
 	}
 	if (!id || !is_plain_exit(member_at(id), packet.length))

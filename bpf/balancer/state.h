@@ -37,7 +37,7 @@ INLINE u64 clock_fine(void)
 
 INLINE u32 clock_now(void)
 {
-	return (clock_fine() >> 32) & STAMP_MASK;
+	return clock_fine() >> 32;
 }
 
 INLINE u32 features_of(u32 service)

@@ -40,3 +40,9 @@ INLINE u64 smaller(u64 a, u64 b)
 {
 	return a < b ? a : b;
 }
+
+INLINE u64 bounded(u64 index, u64 power_of_two)
+{
+	OPAQUE(index);
+	return index & (power_of_two - 1);
+}

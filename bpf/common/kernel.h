@@ -18,6 +18,7 @@
 
 HELPER(void *, map_lookup_elem, void *map, const void *key);
 HELPER(long, map_update_elem, void *map, const void *key, const void *value, u64 flags);
+HELPER(long, map_delete_elem, void *map, const void *key);
 HELPER(u32, get_smp_processor_id, void);
 HELPER(u32, get_prandom_u32, void);
 HELPER(u64, jiffies64, void);
@@ -55,12 +56,6 @@ INLINE void *frame_start(const struct xdp_md *ctx)
 INLINE void *frame_end(const struct xdp_md *ctx)
 {
 	return (void *)(long)ctx->data_end;
-}
-
-INLINE u64 bounded(u64 index, u64 power_of_two)
-{
-	OPAQUE(index);
-	return index & (power_of_two - 1);
 }
 
 // A range check that the verifier can follow. Left to itself, the compiler tests `*value - least`

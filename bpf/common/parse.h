@@ -164,6 +164,11 @@ INLINE bool tcp_is_sound(const struct tcp *tcp, u32 available)
 	return header_bytes >= sizeof(*tcp) && header_bytes <= available;
 }
 
+INLINE bool tcp_has_data(const struct tcp *tcp, u32 available)
+{
+	return ((tcp->data_offset >> 4) * 4 - (u64)available) >> 63; // with no branch to verify
+}
+
 INLINE bool udp_is_sound(const struct udp *udp, u32 available)
 {
 	return swap16(udp->length) >= sizeof(*udp) && swap16(udp->length) <= available;

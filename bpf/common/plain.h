@@ -10,8 +10,10 @@
 struct plain_packet {
 	struct flow flow;
 	u32 length;
+	u32 sequence;
 	u8 traffic_class;
 	u8 tcp_flags;
+	bool has_data;
 };
 
 INLINE bool parse_plain_ipv4(const struct ipv4 *ip, struct plain_packet *packet)
@@ -57,5 +59,7 @@ INLINE bool parse_plain(void *frame, void *end, bool ipv6, struct plain_packet *
 	if (packet->flow.protocol != PROTOCOL_TCP || transport + sizeof(struct tcp) > end)
 		return false;
 	packet->tcp_flags = ((struct tcp *)transport)->flags;
+	packet->sequence = swap32(((struct tcp *)transport)->sequence);
+	packet->has_data = tcp_has_data(transport, available);
 	return tcp_is_sound(transport, available);
 }

@@ -22,7 +22,7 @@ XdpMode = Literal["auto", "native", "generic"]
 INTERFACE_PATTERN = r"(?!\.\.?$)[!-.0-9;-~]{1,15}"
 
 Capacity = Annotated[int, integer(128, 1 << 26)]
-IdleTimeout = Annotated[float, duration("1s", "2h")]
+IdleTimeout = Annotated[float, duration("1s", "48h")]
 
 
 def _one_a_family(prefixes: tuple[Prefix, ...]) -> tuple[Prefix, ...]:
@@ -60,7 +60,7 @@ class Node(Section):
 class Flows(Section):
     capacity: Capacity = 1 << 21
     ipv6_capacity: Capacity | None = None
-    tcp_timeout: IdleTimeout = 3600.0
+    tcp_timeout: IdleTimeout = 3 * 3600.0  # Linux's first keep-alive comes after two hours
     tcp_transient_timeout: IdleTimeout = 120.0
     udp_timeout: IdleTimeout = 60.0
 

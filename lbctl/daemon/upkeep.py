@@ -75,6 +75,7 @@ class Upkeep:
                 async with balancer.lock:
                     await balancer.writer.run(self._datapath.release, mark)
                     self._datapath.writer.settle(self._census.open_flows)
+                    await balancer.writer.run(self._datapath.writer.chunks.shrink)
             caches.trim(len(balancer.hops) + len(balancer.config.vips))
             await self._sweeper.run(_return_free_memory)
             await asyncio.sleep(_SWEEP_SECONDS)

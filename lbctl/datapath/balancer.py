@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
-from lbctl.datapath import flows, layout
+from lbctl.datapath import flow_rules, flows, layout
+from lbctl.datapath.chunks import words
 from lbctl.datapath.flows import FlowTable
 from lbctl.datapath.hop import Hop
 from lbctl.datapath.maps import Maps
@@ -23,7 +24,6 @@ from lbctl.placement.matching import Frontend
 from lbctl.placement.plan import ServicePlan
 
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
-_STAMP_SLACK = 3  # ticks
 
 
 class Census(NamedTuple):
@@ -41,6 +41,8 @@ class DataPath:
         self.native_refusal: str | None = None
         self._pinned = {version: FlowTable.pinned(self.maps, version) for version in (4, 6)}
         self.programs = Programs(self.maps, self._flow_tables(config, {}))
+        if not self.maps.state.rules[0][0].held:  # the maps are new, or an earlier release's
+            self._write_settings(config, None)
 
     def configure(
         self,
@@ -53,8 +55,6 @@ class DataPath:
         filters = self.filters.prepare(config.node.filters)
         tables = self._flow_tables(config, self.programs.flows)
         programs = self.programs if tables == self.programs.flows else Programs(self.maps, tables)
-        if not self.maps.state.settings.clock_scale:
-            self._write_settings(config, interface)
         # Tables change size before services change, while a flow that the copy misses would
         # still be sent to the same backend. A first attach comes last, so no packet is early.
         running = interface is not None and hook(interface, self.maps.directory).mode() is not None
@@ -85,15 +85,31 @@ class DataPath:
     def census(self, mark: Mark | None = None) -> Census:
         """Counts the flows, and clears the entries that are expired or name a removed backend.
 
-        Any thread may call it. With a mark, it prepares for `release` of that mark.
+        Any thread may call it. With a mark, it prepares for `release` of that mark, and finds the
+        displaced entries for bpf/balancer/flood.h.
         """
-        if mark:
-            self.maps.wait_for_packets()  # one that chose a marked member may yet store its flow
+        state, chunks, survey = self.maps.state, list(self.maps.chunks), None
+        if mark is not None:
+            changed_at, survey = bytes(state.changed_at), layout.Survey()
+            survey.chunks[: len(chunks)] = [chunk.address for chunk in chunks]
+            self.maps.wait_for_packets()  # one that read an earlier table may yet store its flow
         programs, open_flows = self.programs, array("I", bytes(4 * layout.MEMBER_IDS))
         entries = {
-            v: table.sweep(programs.clock, open_flows) for v, table in programs.flows.items()
+            v: table.sweep(programs.clock, open_flows, survey)
+            for v, table in programs.flows.items()
         }
+        if survey and programs is self.programs:
+            c.memmove(state.displaced, survey.displaced, len(survey.displaced))
+            c.memmove(state.surveyed_at, changed_at, len(changed_at))
         return Census(entries, open_flows)
+
+    def overflow(self, config: Config) -> int:
+        """How many open flows the connection tables would lose by taking the sizes in `config`."""
+        return sum(
+            table.overflow(buckets, self.programs.clock)
+            for version, table in self._pinned.items()
+            if table and (buckets := _buckets(config, version)) < table.buckets
+        )
 
     def release(self, mark: Mark) -> None:
         self.writer.members.release(mark, set(self.writer.index.services.values()))
@@ -105,17 +121,17 @@ class DataPath:
 
     def _flow_tables(self, config: Config, loaded: Mapping[int, FlowTable]) -> dict[int, FlowTable]:
         """A family's table takes its memory when the family gets its first VIP."""
-        capacities = {4: config.flows.capacity, 6: config.flows.ipv6_capacity}
         tables = {}
         for version, pinned in self._pinned.items():
             in_use = any(vip.version == version for vip in config.vips)
-            buckets = flows.buckets_for(capacities[version] or config.flows.capacity)
+            buckets = _buckets(config, version)
             if not in_use and (not pinned or pinned.buckets == flows.MIN_BUCKETS):
                 buckets = flows.MIN_BUCKETS
             fitting = (
                 table
                 for table in (pinned, loaded.get(version))
-                if table and table.buckets == buckets
+                if table
+                and (table.buckets, table.layout_version) == (buckets, layout.FLOWS_VERSION)
             )
             tables[version] = next(fitting, None) or FlowTable.create(self.maps, version, buckets)
         return tables
@@ -149,20 +165,14 @@ class DataPath:
                 old.copy_to(new, programs.clock)
 
     def _write_settings(self, config: Config, interface: Link | None) -> None:
-        settings, limits = self.maps.state.settings, config.flows
-        jiffy = time.clock_getres(_CLOCK_MONOTONIC_COARSE)
-        settings.clock_scale = round(jiffy / layout.TICK_SECONDS * 2**32)
+        settings = self.maps.state.settings
+        if not settings.clock_scale:
+            jiffy = time.clock_getres(_CLOCK_MONOTONIC_COARSE)
+            settings.clock_scale = round(jiffy / layout.TICK_SECONDS * 2**32)
         settings.icmp_budget = math.ceil(config.node.icmp_rate / layout.ICMP_WINDOWS_A_SECOND)
-        settings.ifindex = interface.index if interface else 0
-        transient, tcp, udp = (
-            math.ceil(seconds / layout.TICK_SECONDS)
-            for seconds in (limits.tcp_transient_timeout, limits.tcp_timeout, limits.udp_timeout)
-        )
-        # Stale stamps spare the memory, and lengthen timeouts, so short ones go without.
-        slack = _STAMP_SLACK if min(tcp, udp) >= 10 * _STAMP_SLACK else 0
-        settings.timeouts[0][:] = transient, transient, tcp + slack, udp + slack
-        settings.timeouts[1][:] = udp, transient, tcp + slack, udp + slack
-        if settings.stamp_slack != slack:
+        settings.ifindex = interface.index if interface else settings.ifindex
+        self._write_rules(config)
+        if settings.stamp_slack != (slack := flow_rules.stamp_slack(config.flows)):
             settings.stamp_slack = slack
             if settings.distrusted_stamp:
                 self._distrust_stamps()
@@ -171,6 +181,17 @@ class DataPath:
         }
         for index, version in enumerate((4, 6)):
             c.memmove(settings.source_mask[index], masks.get(version, b"").ljust(16, b"\0"), 16)
+
+    def _write_rules(self, config: Config) -> None:
+        for udp, row in enumerate(self.maps.state.rules):
+            wanted = b"".join(map(bytes, flow_rules.rules(config.flows, bool(udp))))
+            for index, word in enumerate(memoryview(wanted).cast("I")):
+                words(row)[index] = word
+
+
+def _buckets(config: Config, version: int) -> int:
+    limits = config.flows
+    return flows.buckets_for((version == 6 and limits.ipv6_capacity) or limits.capacity)
 
 
 def _rematched(old: Mapping[Frontend, int], new: Mapping[Frontend, int]) -> bool:

@@ -49,13 +49,10 @@ class Chunks:
     def stage_spans(self, current: int, spans: Spans) -> int:
         return self.stage(current, spans.digest, lambda: framed(spans.digest, spans.content))
 
-    def publish(self, places: memoryview, index: int, place: int) -> bool:
-        """Returns whether it took the place of something else."""
-        replaced = places[index] not in (NOWHERE, place)
-        self._has_garbage |= replaced
+    def publish(self, places: memoryview, index: int, place: int) -> None:
+        self._has_garbage |= places[index] not in (NOWHERE, place)
         places[index] = place
         self._staged.discard(place)
-        return replaced
 
     def at(self, place: int) -> memoryview:
         chunk, unit = divmod(place, _UNITS_A_CHUNK)
@@ -72,6 +69,28 @@ class Chunks:
         if max(map(len, self._gaps), default=0) < _UNITS_A_CHUNK // 2:
             self._reclaim()
 
+    def shrink(self) -> None:
+        """Gives chunks back to the kernel while what the last one holds fits in the others, with a
+        chunk's room to spare for the next change."""
+        self._reclaim()
+        count = len(self._maps.chunks)
+        keep = count - max(0, sum(map(len, self._gaps)) // _UNITS_A_CHUNK - 1)
+        border = keep * _UNITS_A_CHUNK
+        if keep == count:
+            return
+        self._gaps = [gap for gap in self._gaps if gap.start < border]
+        for places in self._holders():
+            for index, place in enumerate(places):
+                if place >= border and (new := self._take(units := _units(self.header(place)))):
+                    size = units * layout.TABLE_ALIGNMENT
+                    self.at(new)[:size] = self.at(place)[:size]
+                    self.publish(places, index, new)
+        self._maps.wait_for_packets()
+        needed = max(keep, max(self._published(), default=0) // _UNITS_A_CHUNK + 1)
+        while len(self._maps.chunks) > needed:
+            self._maps.drop_last_chunk()
+        self._gaps, self._has_garbage = self._find_gaps(), False
+
     def _reclaim(self) -> None:
         """Frees the space of what was replaced, once no packet can be reading it."""
         if self._has_garbage:
@@ -79,23 +98,31 @@ class Chunks:
             self._gaps, self._has_garbage = self._find_gaps(), False
 
     def _allocate(self, units: int) -> int:
-        while True:
-            for index, gap in enumerate(self._gaps):
-                if len(gap) >= units:
-                    self._gaps[index] = gap[units:]
-                    return gap.start
+        while not (place := self._take(units)):
             if self._has_garbage:
                 self._reclaim()
             else:
                 self._maps.add_chunk()
                 end = len(self._maps.chunks) * _UNITS_A_CHUNK
                 self._gaps.append(range(end - _UNITS_A_CHUNK, end))
+        return place
 
-    def _published(self) -> set[int]:
+    def _take(self, units: int) -> int:
+        for index, gap in enumerate(self._gaps):
+            if len(gap) >= units:
+                self._gaps[index] = gap[units:]
+                return gap.start
+        return NOWHERE
+
+    def _holders(self) -> list[memoryview]:
+        """All the words that may hold a place."""
         state = self._maps.state
         policies = words(state.policies)
         columns = (policies[word::_POLICY_WORDS] for word in range(POLICY_PLACES))
-        return set(words(state.tables)).union(words(state.ranges), *columns) - {NOWHERE}
+        return [words(state.tables), words(state.ranges), *columns]
+
+    def _published(self) -> set[int]:
+        return set[int]().union(*self._holders()) - {NOWHERE}
 
     def _find_gaps(self) -> list[range]:
         places = self._published() | self._staged

@@ -6,6 +6,8 @@ from enum import IntEnum, IntFlag
 from lbctl.placement import plan
 
 LAYOUT_VERSION = 1
+FLOWS_VERSION = 2
+DISPLACED_BITS = 1 << 20
 SERVICE_IDS = 1 << 13
 MEMBER_IDS = 1 << 18
 FRONTEND_SLOTS = 1 << 18
@@ -16,7 +18,7 @@ SUBSETS = 32
 CAPTURE_ON = 1 << 16
 CAPTURE_LEASE_TICKS = 3
 CAPTURE_BYTES = 2048
-STAMP_MASK = 0xFFF
+STAMP_MASK = 0x3FF
 VERDICT_SLOTS = 32
 EVENT_SLOTS = 32
 WAYS = 4
@@ -108,6 +110,21 @@ class FlowState(IntEnum):
     CLOSING = 1
     ESTABLISHED = 2
     DATAGRAMS = 3
+    ADOPTED = 4
+    RESET = 5
+    HALF_CLOSED = 6
+    CONTESTED = 7
+
+
+class Worth(IntEnum):
+    CONNECTION = 1
+    DATAGRAMS = 2
+    ADOPTED = 3
+    UNCONFIRMED = 4
+
+
+class FlowRule(c.Structure):
+    _fields_ = [(name, u32) for name in ("guarded", "open", "held", "followed", "worth")]
 
 
 class Flow(c.Structure):
@@ -203,7 +220,6 @@ class Settings(c.Structure):
         ("frontend_index", u64),
         ("clock_scale", u64),
         ("source_mask", Address * 2),
-        ("timeouts", u16 * 4 * 2),
         ("icmp_budget", u32),
         ("capturing", u32),
         ("handover_cookie", u64),
@@ -245,7 +261,7 @@ class State(c.Structure):
         ("capture", CaptureFilter),
         ("tables", u32 * SERVICE_IDS),
         ("changed_at", u64 * SERVICE_IDS),
-        ("_padding", u8 * 56),
+        ("_padding", u8 * 8),
         ("members", Member * MEMBER_IDS),
         ("frontends", Frontend * FRONTEND_SLOTS),
         ("services", ServiceRecord * SERVICE_IDS),
@@ -253,6 +269,9 @@ class State(c.Structure):
         ("features", u32 * SERVICE_IDS),
         ("policies", Policy * SERVICE_IDS),
         ("busy_ports", u8 * (1 << 16)),
+        ("rules", FlowRule * len(FlowState) * 2),
+        ("surveyed_at", u64 * SERVICE_IDS),
+        ("displaced", u8 * (DISPLACED_BITS // 8)),
         ("_tail", u8 * 32),
     ]
 
@@ -283,11 +302,24 @@ class FlowView(c.Structure):
     _fields_ = [
         ("state", c.c_void_p),
         ("buckets", c.c_void_p),
+        ("clock_gettime", c.c_void_p),
+        ("tick_read_at", c.c_int64),
+        ("tick", u32),
         ("mask", u32),
-        ("now", u32),
+        ("version", u32),
         ("ipv6", c.c_bool),
     ]
 
 
 class FlowRow(c.Structure):
-    _fields_ = [("flow", Flow), ("member", u32), ("state", u16), ("idle_ticks", u16)]
+    _fields_ = [
+        ("flow", Flow),
+        ("member", u32),
+        ("state", u32),
+        ("idle_ticks", u32),
+        ("_tail", u32),
+    ]
+
+
+class Survey(c.Structure):
+    _fields_ = [("chunks", c.c_void_p * CHUNKS), ("displaced", u8 * (DISPLACED_BITS // 8))]

@@ -14,6 +14,7 @@ from lbctl.kernel.bpf import Map, MapType, Shape
 
 _CHUNK = bpf.array_of(layout.Chunk)
 _DATAGRAMS = Shape(MapType.LRU_HASH, 40, 24, 16384)
+_HANDSHAKES = Shape(MapType.LRU_HASH, 8, 12, 16384)
 _MTU_REPORTS = Shape(MapType.RINGBUF, 0, 0, 1 << 16)
 _CAPTURES = Shape(MapType.RINGBUF, 0, 0, 1 << 21)
 
@@ -28,6 +29,7 @@ class Maps:
         self.state = layout.State.from_buffer(self._state.memory)
         self.counters = self._open_described("counters", layout.Counters, bpf.possible_cpus())
         self.datagrams = self._open("datagrams", _DATAGRAMS)
+        self._handshakes = self._open("handshakes", _HANDSHAKES)
         self.mtu_reports = self._open("mtu_reports", _MTU_REPORTS)
         self.captures = self._open("captures", _CAPTURES)
         self.chunks = [self._open("chunk0", _CHUNK)]
@@ -45,6 +47,7 @@ class Maps:
             "counters": self.counters,
             "chunks": self._chunk_index,
             "datagrams": self.datagrams,
+            "handshakes": self._handshakes,
             "mtu_reports": self.mtu_reports,
             "captures": self.captures,
         }
@@ -56,6 +59,13 @@ class Maps:
         self._index_chunk(index, chunk)
         chunk.pin(self.directory / f"chunk{index}")
         self.chunks.append(chunk)
+
+    def drop_last_chunk(self) -> None:
+        """Nothing in it may be published."""
+        index = len(self.chunks) - 1
+        (self.directory / f"chunk{index}").unlink()
+        self.chunks = self.chunks[:index]
+        self._chunk_index.delete(struct.pack("I", index))
 
     def wait_for_packets(self) -> None:
         """Returns once every packet that was in the program has left it.

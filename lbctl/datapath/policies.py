@@ -49,8 +49,11 @@ class Policies:
     def publish(self, service: int, draft: Draft) -> None:
         """The history comes before the table that makes it necessary."""
         rehashed = self._publish_policy(service, draft)
-        if self._chunks.publish(self._tables, service, draft.table) or rehashed:
-            self._state.changed_at[service] = time.monotonic_ns()  # see bpf/balancer/flood.h
+        if changed := rehashed or self._is_change(service, draft.table):
+            self._mark_change(service)  # so that no SYN skips the connection table from here on
+        self._chunks.publish(self._tables, service, draft.table)
+        if changed:
+            self._mark_change(service)  # and so that no sweep that saw the old table counts
         self._ending.pop(service, None)
 
     def withdraw(self, service: int) -> None:
@@ -64,7 +67,17 @@ class Policies:
         for service, plan in plans.items():
             if features := Feature(self._state.features[service]):
                 due = self._ending[service] = self._due(service, features, plan, open_flows)
-                self._state.features[service] = features ^ (due & before.get(service, 0))
+                if (over := due & before.get(service, 0)) & _FORMER:
+                    self._mark_change(service)
+                self._state.features[service] = features ^ over
+
+    def _is_change(self, service: int, table: int) -> bool:
+        """A service's first table displaces no entry."""
+        present = self._tables[service]
+        return table != present and bool(present or self._state.changed_at[service])
+
+    def _mark_change(self, service: int) -> None:
+        self._state.changed_at[service] = time.monotonic_ns()  # see bpf/balancer/flood.h
 
     def _due(
         self, service: int, features: Feature, plan: ServicePlan, open_flows: Callable[[int], int]
@@ -72,7 +85,7 @@ class Policies:
         """The flags that may now be flipped."""
         due, state = Feature(0), self._state
         if features & _FORMER:
-            ticks = state.settings.timeouts[0][layout.FlowState.ESTABLISHED]
+            ticks = state.rules[0][layout.FlowState.ESTABLISHED].followed
             if time.monotonic() - state.changed_at[service] / 1e9 > ticks * layout.TICK_SECONDS:
                 due |= features & _FORMER | Feature.NO_INSERT * plan.policy.stateless
         elif features & _STATELESS == Feature.NO_INSERT and not open_flows(service):

@@ -88,19 +88,21 @@ def chance(addresses, wide=False, tried=0):
     return bytes([0x81, 16 if wide else 4, len(addresses), tried]) + b"".join(map(packed, spelled))
 
 
-def quick(client, client_port, flags=ACK, vip=None, port=80, protocol=6):
+def quick(client, client_port, flags=ACK, vip=None, port=80, protocol=6, sequence=0, data=b""):
     """A frame without checksums, a thousand times sooner than scapy makes one."""
     source = packed(client)
     addresses = source + packed(vip or VIP[4 if len(source) == 4 else 6])
     if protocol == 6:
-        transport = struct.pack("!HH8xBB6x", client_port, port, 0x50, flags)
+        transport = struct.pack("!HHI4xBB6x", client_port, port, sequence % 2**32, 0x50, flags)
     else:
         transport = struct.pack("!HHH14x", client_port, port, 20)
     if len(source) == 4:
-        header = b"\x08\x00" + struct.pack("!BxHxxHBBxx", 0x45, 40, 0x4000, 64, protocol)
+        header = b"\x08\x00" + struct.pack(
+            "!BxHxxHBBxx", 0x45, 40 + len(data), 0x4000, 64, protocol
+        )
     else:
-        header = b"\x86\xdd" + struct.pack("!IHBB", 6 << 28, 20, protocol, 64)
-    return b"\2" * 12 + header + addresses + transport
+        header = b"\x86\xdd" + struct.pack("!IHBB", 6 << 28, 20 + len(data), protocol, 64)
+    return b"\2" * 12 + header + addresses + transport + data
 
 
 def numbered(number, flags=ACK, version=4, **fields):

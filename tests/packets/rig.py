@@ -5,6 +5,7 @@ from collections import Counter
 from ipaddress import ip_address
 
 from lbctl.config import schema
+from lbctl.datapath import layout
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
 from lbctl.decide.membership import decide, with_history
@@ -24,8 +25,10 @@ class Rig:
 
     def __init__(self, directory, text, real_time=False, **options):
         self._histories = {}
-        self._clock_scale = None if real_time else 1
         self.datapath = DataPath(directory, schema.parse(NODE + text, "test"))
+        self._settings = self.datapath.maps.state.settings
+        if not real_time:
+            self._settings.clock_scale = 1
         self.configure(text, **options)
 
     def configure(self, text, hops=None, standings=None):
@@ -38,8 +41,6 @@ class Rig:
         }
         self.datapath.writer.reroute(self.hops)
         self.datapath.configure(config, self.plans, self.hops, None)
-        if self._clock_scale:
-            self.datapath.maps.state.settings.clock_scale = self._clock_scale
 
     def _plan(self, name, service, standings):
         decided = decide(service, standings, {}, self.config.node.hash_seed, now := time.time())
@@ -49,11 +50,20 @@ class Rig:
         return decided.plan
 
     def sweep(self):
-        self.datapath.writer.settle(self.datapath.census().open_flows)
+        self.datapath.writer.settle(self.datapath.census({}).open_flows)
+
+    def overflow(self, capacity):
+        return self.datapath.overflow(schema.parse(f"{NODE}[flows]\ncapacity = {capacity}", "test"))
+
+    def pretend_flood(self):
+        """Leaves each CPU as half a million SYNs would, until the next tick."""
+        counters = self.datapath.maps.counters
+        for cpu in (layout.Counters * counters.shape.entries).from_buffer(counters.memory):
+            cpu.flood_tick, cpu.flood_score = self.datapath.programs.clock(), 1 << 30
 
     def flush(self):
-        """With no entries, no stamp is left to distrust."""
-        self.datapath.maps.state.settings.distrusted_stamp = 0
+        """With no entries, no stamp is left to distrust, and the clock can start again."""
+        self._settings.distrusted_stamp, self._settings.clock_scale = 0, 1
         for table in self.datapath.programs.flows.values():
             table.map.memory[:] = bytes(len(table.map.memory))
 
@@ -80,7 +90,6 @@ class Rig:
 
     def skip_time(self, seconds):
         """Runs the data path's clock ahead, by stretching all the jiffies since boot."""
-        settings, clock = self.datapath.maps.state.settings, self.datapath.programs.clock
-        start = clock()
-        while (clock() - start) % 4096 < seconds // 2:
-            settings.clock_scale = self._clock_scale = self._clock_scale + 1
+        clock, end = self.datapath.programs.clock, self.datapath.programs.clock() + seconds // 2
+        while (left := end - clock()) > 0:
+            self._settings.clock_scale += max(1, left // 4)

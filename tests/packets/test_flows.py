@@ -33,6 +33,13 @@ def lost(rig, count, **fields):
     return sum(rig.backend(numbered(number, **fields)) != OLD for number in range(count))
 
 
+def idle(rig, seconds):
+    """With the sweeps that a daemon would make."""
+    for step in [600] * (seconds // 600) + [seconds % 600]:
+        rig.skip_time(step)
+        rig.sweep()
+
+
 DOWN = {OLD: Standing("down")}
 CHANGES = {  # the new configuration and health, and where TCP and UDP flows then go
     "joined by another": (both([OLD, NEW]), {}, OLD, OLD),
@@ -57,7 +64,7 @@ CHANGES = {  # the new configuration and health, and where TCP and UDP flows the
 @pytest.mark.parametrize("change", CHANGES)
 def test_flows_whose_backend_is(new_rig, change):
     text, standings, *expected = CHANGES[change]
-    rig = new_rig(both([OLD]), real_time=True)  # a resize reads the clock that it has just set
+    rig = new_rig(both([OLD]))
     kinds = [{"version": v, "protocol": p} for v in (4, 6) for p in (TCP, UDP)]
     for kind in kinds:
         open_flows(rig, 50, **kind)
@@ -67,43 +74,129 @@ def test_flows_whose_backend_is(new_rig, change):
         assert found == {expected[kind["protocol"] == UDP]}, kind
 
 
-def test_a_syn_on_a_known_tuple_is_a_new_flow(new_rig):
-    rig = new_rig(both([OLD]))
-    open_flows(rig, 1)
-    rig.configure(both([DRAINED, NEW]))
-    assert [rig.backend(numbered(0, flags)) for flags in (ACK, SYN, ACK)] == [OLD, NEW, NEW]
+OLD_SEQUENCE, NEW_SEQUENCE = 5_000_000, 2**32 - 1
+REUSES = {  # how the old connection ended, its backend's health, and where each SYN then goes
+    "closed": ([FIN | ACK, ACK], {}, [NEW]),
+    "reset": ([RST], {}, [NEW]),
+    "silent": ([], {}, [OLD]),
+    "silent, and its backend does not answer": ([], {}, [OLD, NEW]),
+    "silent, and its backend fails": ([], DOWN, [NEW]),
+}
 
 
 @pytest.mark.parametrize("version", [4, 6])
-def test_a_stray_reset_is_forwarded_and_begins_no_flow(new_rig, version):
+@pytest.mark.parametrize("reuse", REUSES)
+def test_a_syn_on_a_known_tuple_takes_it_over_only_with_its_handshake(new_rig, reuse, version):
+    ending, standings, expected = REUSES[reuse]
     rig = new_rig(both([OLD]))
-    assert {rig.backend(numbered(0, flags, version=version)) for flags in (RST, RST | ACK)} == {OLD}
+
+    def send(flags, sequence):
+        return rig.backend(numbered(0, flags, version, sequence=sequence))
+
+    for flags in (SYN, ACK, *ending):
+        send(flags, OLD_SEQUENCE)
+    rig.configure(both([DRAINED, NEW]), standings=standings)
+    assert [send(SYN, NEW_SEQUENCE) for _ in expected] == expected
+    assert send(ACK, OLD_SEQUENCE) == OLD
+    assert [send(ACK, NEW_SEQUENCE + n) for n in (1, 10**6)] == expected[-1:] * 2
+
+
+def counted(rig):
+    return sum(rig.datapath.census().open_flows)
+
+
+@pytest.mark.parametrize("stray", [SYN, RST, FIN | ACK])
+def test_a_stray_packet_weakens_an_entry_only_until_the_next_real_one(new_rig, stray):
+    rig = new_rig(both([OLD]))
+    open_flows(rig, 2)
+    rig.configure(both([DRAINED, NEW]))
+    for number in (0, 1):
+        rig.run(numbered(number, stray, sequence=OLD_SEQUENCE))
+    assert rig.backend(numbered(0, data=b"more")) == OLD
+    idle(rig, 2 * 3600)
+    assert rig.backend(numbered(1)) == OLD  # a keep-alive
+    idle(rig, 3000)
+    assert (counted(rig), lost(rig, 2)) == (2, 0)
+
+
+def test_a_download_after_the_clients_fin_is_counted_and_outlasts_a_flood(new_rig):
+    flows = "[flows]\ncapacity = 128\n"
+    rig = new_rig(both([OLD], flows=flows))
+    open_flows(rig, 1)
+    rig.configure(both([DRAINED, NEW], flows=flows))
+    rig.run(numbered(0, FIN | ACK))
+    for second in range(0, 20, 2):
+        assert lost(rig, 1) == 0
+        for number in range(1, 500):
+            rig.run(numbered(1000 * second + number, SYN))
+        rig.skip_time(2)
+    assert counted(rig) == 1
+
+
+def test_a_connection_from_another_balancer_is_kept_by_its_keep_alives(new_rig):
+    flows = "[flows]\ncapacity = 128\n"
+    rig = new_rig(both([OLD], flows=flows))
+    assert (lost(rig, 10), counted(rig)) == (0, 10)
+    rig.configure(both([DRAINED, NEW], flows=flows))
+    for turn in range(2):
+        idle(rig, 2 * 3600)
+        for number in range(100, 1000):
+            rig.run(numbered(1000 * turn + number, SYN))
+        assert (lost(rig, 10), counted(rig)) == (0, 10)
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_stray_reset_or_fin_is_forwarded_and_begins_no_flow(new_rig, version):
+    rig = new_rig(both([OLD]))
+    assert {
+        rig.backend(numbered(0, flags, version=version)) for flags in (RST, RST | ACK, FIN | ACK)
+    } == {OLD}
     assert rig.datapath.census().entries[version] == 0
 
 
 @pytest.mark.parametrize(
-    ("protocol", "packets", "timeout"),
+    ("protocol", "packets", "setting", "held", "followed"),
     [
-        (TCP, [SYN], 120),
-        (TCP, [SYN, ACK], 3600),
-        (TCP, [SYN, ACK, FIN | ACK, ACK], 120),
-        (TCP, [SYN, ACK, RST], 120),
-        (TCP, [SYN, ACK, RST, ACK], 3600),
-        (UDP, [0], 60),
-        (UDP, [0, 0], 60),
+        (TCP, [SYN], "", 120, 120),
+        (TCP, [SYN, RST], "", 120, 120),
+        (TCP, [SYN, ACK], "", 3 * 3600, 3 * 3600),
+        (TCP, [SYN, ACK], 'tcp_timeout = "10m"', 600, 600),
+        (TCP, [SYN, ACK], 'tcp_timeout = "48h"', 48 * 3600, 48 * 3600),
+        (TCP, [SYN, ACK, FIN | ACK, ACK], "", 120, 3 * 3600),
+        (TCP, [SYN, ACK, RST], "", 120, 3 * 3600),
+        (TCP, [SYN, ACK, RST, ACK], "", 3 * 3600, 3 * 3600),
+        (UDP, [0], "", 60, 60),
+        (UDP, [0, 0], "", 60, 60),
+        (UDP, [0, 0], 'udp_timeout = "2h"', 7200, 7200),
     ],
 )
-def test_idle_flows_expire_and_busy_ones_do_not(new_rig, protocol, packets, timeout):
-    rig = new_rig(both([OLD]))
+def test_idle_flows_expire_and_busy_ones_do_not(
+    new_rig, protocol, packets, setting, held, followed
+):
+    flows, late = f"{SMALL_TABLES}{setting}\n", 16 if followed < 900 else 540
+    rig = new_rig(both([OLD], flows=flows))
     for number in (0, 1):
         for flags in packets:
             rig.run(numbered(number, flags, protocol=protocol))
-    rig.configure(both([DRAINED, NEW]))
-    rig.skip_time(timeout - 4)
+    rig.configure(both([DRAINED, NEW], flows=flows))
+    idle(rig, followed - 4)
+    assert rig.datapath.census().entries[4] == (2 if held == followed else 0)
     assert rig.backend(numbered(0, protocol=protocol)) == OLD
-    rig.skip_time(16)
+    idle(rig, late)
     assert rig.datapath.census().entries[4] == 1
     assert [rig.backend(numbered(n, protocol=protocol)) for n in (0, 1)] == [OLD, NEW]
+
+
+def test_a_sweep_that_was_held_up_erases_no_active_flow(new_rig, monkeypatch):
+    rig = new_rig(both([OLD]), real_time=True)
+    table, clock = rig.datapath.programs.flows[4], rig.datapath.programs.clock
+    before_the_stall = table._view(clock)
+    wait_for(lambda: clock() >= before_the_stall.tick + 3, "three ticks")
+    open_flows(rig, 100)
+    monkeypatch.setattr(table, "_view", lambda _: before_the_stall)
+    assert counted(rig) == 100
+    rig.configure(both([DRAINED, NEW]))
+    assert lost(rig, 100) == 0
 
 
 def test_the_clock_runs_with_no_daemon(new_rig):
@@ -162,8 +255,41 @@ def test_in_a_flood_syns_skip_the_table_unless_it_has_just_changed(new_rig):
 
     rig.configure(both([DRAINED, NEW], flows=flows))
     skipped = rig.events()["syn_not_remembered"]
-    assert [rig.backend(numbered(0, flags)) for flags in (ACK, SYN, ACK)] == [OLD, NEW, NEW]
+    assert rig.backend(numbered(1_000_001, SYN)) == NEW
     assert rig.events()["syn_not_remembered"] == skipped
+
+
+@pytest.mark.parametrize("version", [4, 6])
+@pytest.mark.parametrize("mode", ["flow", "source"])
+def test_in_a_flood_a_handshake_on_a_used_tuple_goes_to_one_backend(new_rig, version, mode):
+    extra, third = f'hash = "{mode}"', "10.0.1.3"
+    rig = new_rig(both([OLD, NEW, third], extra))
+    open_flows(rig, 300, version=version)
+    rig.configure(both([DRAINED, NEW, third], extra))
+    idle(rig, 600)
+    rig.pretend_flood()
+    for number in range(300):
+        packets = ((SYN, NEW_SEQUENCE), (ACK, NEW_SEQUENCE + 1))
+        syn, ack = (rig.backend(numbered(number, f, version, sequence=n)) for f, n in packets)
+        assert syn == ack
+    assert 150 < rig.events()["syn_not_remembered"] < 250  # those whose slots have not moved
+
+
+@pytest.mark.bulk
+def test_a_udp_flood_neither_takes_a_connections_entry_nor_keeps_a_new_one_out(new_rig):
+    flows = "[flows]\ncapacity = 1024\n"
+    rig = new_rig(both([OLD], flows=flows))
+    open_flows(rig, 200)
+    idle(rig, 3600)
+    for number in range(200, 400):
+        for flooder in range(100 * number, 100 * number + 50):
+            for _ in range(2):
+                rig.run(numbered(flooder, protocol=UDP))
+        for flags in (SYN, ACK):
+            rig.run(numbered(number, flags))
+    rig.configure(both([DRAINED, NEW], flows=flows))
+    assert rig.events()["flow_table_full"] > 10_000
+    assert lost(rig, 400) == 0
 
 
 @pytest.mark.bulk
@@ -173,11 +299,25 @@ def test_a_full_table_gives_up_idle_flows_and_no_others(new_rig):
     open_flows(rig, 8000)
     assert (rig.events()["flow_evicted"], rig.datapath.census().entries[4]) == (0, 2048)
     assert rig.events()["flow_table_full"] > 5000
-    rig.skip_time(40)
-    open_flows(rig, 200, protocol=UDP)
+    for seconds, evicted in ((800, 0), (900, 200)):
+        idle(rig, seconds)
+        for number in range(10_000, 10_200):
+            for flags in (SYN, ACK):
+                rig.run(numbered(number, flags))
+        assert rig.events()["flow_evicted"] == evicted
     rig.configure(both([DRAINED, NEW], flows=flows))
-    assert rig.events()["flow_evicted"] == 200
-    assert lost(rig, 200, protocol=UDP) == 0
+    assert {rig.backend(numbered(number)) for number in range(10_000, 10_200)} == {OLD}
+
+
+def test_what_a_smaller_table_would_lose_is_known_beforehand(new_rig):
+    rig = new_rig(both([OLD]))
+    open_flows(rig, 300)
+    for number in range(300, 600):
+        rig.run(numbered(number, SYN))
+    assert rig.overflow(512) == 0
+    overflow = rig.overflow(128)
+    rig.configure(both([DRAINED, NEW], flows="[flows]\ncapacity = 128\n"))
+    assert 300 - counted(rig) == overflow >= 300 - 256
 
 
 @pytest.mark.parametrize("version", [4, 6])

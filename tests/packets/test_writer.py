@@ -154,3 +154,20 @@ def test_the_stated_sizes_fit_and_memory_grows_with_them(new_rig):
         assert found in pool
         if number % 100 == 0:
             assert found == backend_for("tcp", f"198.51.100.7:{number}", f"{vip}:443", pool)
+
+
+def test_the_memory_of_tables_that_are_gone_is_given_back(new_pins):
+    large = [
+        service(f"s{n}", ["10.0.1.3"], port=100 + n, extra="table_size = 999983") for n in range(20)
+    ]
+    extra = 'table_size = 999983\ndeny = "100.0.0.0/30"'
+    last = service("web", ["10.0.1.1", "10.0.1.2"], extra=extra)
+    rig = Rig(directory := new_pins(), SMALL_TABLES + "".join(large) + last)
+    before = [rig.backend(numbered(number, SYN)) for number in range(50)]
+    rig.configure(SMALL_TABLES + last)
+    assert len(rig.datapath.maps.chunks) == 6
+    rig.datapath.writer.chunks.shrink()
+    assert len(rig.datapath.maps.chunks) == len(list(directory.glob("chunk[0-9]*"))) == 2
+    assert [rig.backend(numbered(number, SYN)) for number in range(50)] == before
+    rig.configure(SMALL_TABLES + "".join(large))
+    assert rig.backend(numbered(0, SYN, port=119)) == "10.0.1.3"

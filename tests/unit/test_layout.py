@@ -31,6 +31,7 @@ PREFIXES = {
     "Event": "EVENT",
     "Exit": "EXIT",
     "FlowState": "FLOW",
+    "Worth": "WORTH",
     "Forward": "FORWARD",
     "Role": "ROLE",
     "Feature": "FEATURE",

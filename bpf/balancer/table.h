@@ -1,0 +1,43 @@
+// Reads a Maglev table. Compiled into the XDP program and into the daemon's native library.
+#pragma once
+
+#include "layout.h"
+#include "xxh64.h"
+
+INLINE const void *in_chunk(const struct chunk *chunk, u32 offset)
+{
+	return chunk->bytes + bounded(offset, CHUNK_BYTES);
+}
+
+INLINE u32 slot_of(u32 hash, u32 slots)
+{
+	return (u64)hash * slots >> 32;
+}
+
+// The high half of the hash that docs/hashing.md defines. A mode leaves fields out by zeroing them.
+INLINE u32 hash_in_mode(struct flow flow, bool by_source, bool by_port, u64 seed)
+{
+	if (by_source)
+		flow = (struct flow){.client = flow.client, .ipv6 = flow.ipv6};
+	else if (by_port)
+		flow = (struct flow){.ports = flow.ports & 0xffff0000};
+	return xxh64_flow(&flow, seed) >> 32;
+}
+
+INLINE const struct table *table_at(const struct chunk *chunk, u32 place)
+{
+	return in_chunk(chunk, place * TABLE_ALIGNMENT);
+}
+
+INLINE u32 member_for_hash(const struct chunk *chunk, u32 place, u32 hash)
+{
+	const struct table *table = table_at(chunk, place);
+	u32 slot = slot_of(hash, table->slots);
+	u32 members = place * TABLE_ALIGNMENT + sizeof(*table);
+	u32 slots = members + table->members * sizeof(u32);
+	u16 index = likely(table->members <= NARROW_MEMBERS)
+	                    ? *(const u8 *)in_chunk(chunk, slots + slot)
+	                    : *(const u16 *)in_chunk(chunk, slots + slot * sizeof(u16));
+
+	return *(const u32 *)in_chunk(chunk, members + index * sizeof(u32));
+}
