@@ -47,10 +47,15 @@ def is_withdrawal(message: bytes) -> bool:
     return message[4] == _ROUTE_DELETED
 
 
-def count_withdrawals(routes: socket.socket) -> int:
-    count = 0
+def route_messages(routes: socket.socket) -> list[bytes]:
+    """Those that have come so far."""
+    messages = []
     routes.setblocking(False)
     with contextlib.suppress(BlockingIOError):
         while True:
-            count += is_withdrawal(routes.recv(4096))
-    return count
+            messages.append(routes.recv(4096))
+    return messages
+
+
+def count_withdrawals(routes: socket.socket) -> int:
+    return sum(map(is_withdrawal, route_messages(routes)))

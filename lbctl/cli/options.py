@@ -12,7 +12,9 @@ from lbctl.errors import LbctlError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option(
-    "--force", is_flag=True, help="Allow removing every service, or every backend of one."
+    "--force",
+    is_flag=True,
+    help="Go ahead where a safeguard refuses, as against removing every backend.",
 )
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Show the difference and how much of each table would move."

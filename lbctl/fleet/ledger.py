@@ -58,6 +58,18 @@ class Ledger:
         except LbctlError as error:
             raise LbctlError(f"revision {number} cannot be used: {error}") from None
 
+    async def continues(self, head: Head, held: Head, patience: float = 0) -> bool:
+        """False if etcd was restored to before `held`, and has only been edited since: its numbers
+        then stand for other revisions, and to follow them would drop edits that were made."""
+        if head.parent == held.id:
+            return True
+        key = keys.of_revision(held.number)
+        entry = (await self._etcd.get([key], patience)).get(key)
+        if not entry or Head.decode(entry.value).id == held.id:
+            return True
+        history = await self.history(patience)
+        return any(each.is_choice for each in history if each.number > held.number)
+
     async def commit(self, revision: Revision, basis: Basis, stored: Collection[str]) -> bool:
         """False if somebody else came first. `stored` names chunks that etcd has already."""
         head, value = revision.head, revision.head.encode()

@@ -44,6 +44,8 @@ class Head(BaseModel, frozen=True):
         tuple[Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")], ...],
         Field(max_length=2 * schema.MAX_SERVICES),
     ]
+    parent: Words = ""  # the `id` of the revision that it was made on
+    is_choice: bool = False  # its services were given whole, and owe nothing to earlier revisions
 
     @classmethod
     def decode(cls, value: bytes) -> Self:

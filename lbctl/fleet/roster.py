@@ -31,6 +31,7 @@ class About(BaseModel, frozen=True):
     blind: bool  # it cannot reach backends that the others can
     obstacle: Words | None  # why it attracts no traffic
     trouble: Words | None  # why it does not run the fleet's revision
+    words: tuple[Words, ...] = ()  # see vocabulary.added
 
 
 def one_line(message: str | None) -> str | None:

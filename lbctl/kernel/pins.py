@@ -78,10 +78,14 @@ def lock(path: Path, if_taken: str) -> Handle:
 
 def lock_hooks(path: Path) -> Handle:
     """Both roles take this, briefly, to change what is attached. It waits its turn."""
-    deadline, shared = time.monotonic() + _HOOK_WAIT_SECONDS, path.parents[1]
+    return lock_when_free(path.parents[1], _HOOK_WAIT_SECONDS)
+
+
+def lock_when_free(path: Path, seconds: float) -> Handle:
+    deadline = time.monotonic() + seconds
     while True:
         try:
-            return lock(shared, f"another lbctl process keeps {shared} locked; let it go on")
+            return lock(path, f"another lbctl process keeps {path} locked; let it go on")
         except LbctlError:
             if time.monotonic() > deadline:
                 raise

@@ -1,5 +1,6 @@
 """Two balancers and one etcd. Each test leaves the fleet whole and in agreement."""
 
+import contextlib
 import json
 import signal
 import tomllib
@@ -10,7 +11,7 @@ import pytest
 from lbctl import LbctlError
 from lbctl.fleet import ledger, revisions
 from lbctl.lab.etcd import Etcd
-from lbctl.lab.fleet import wait_for_agreement
+from lbctl.lab.fleet import cut_off, wait_for_agreement
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import VIP4
 from tests.conftest import SMALL_TABLES, service
@@ -215,6 +216,34 @@ def test_an_emptied_etcd_takes_no_service_away(lab, pair):
     assert "emptied" in refused(two, "backend", "add", "web", "10.0.1.13")
     assert addresses(one) == addresses(two) == ["10.0.1.11", "10.0.1.12"]
     one.lbctl("fleet", "push")
+
+
+@pytest.mark.parametrize("away", [False, True], ids=["in touch", "cut off"])
+def test_after_a_restore_no_acknowledged_edit_is_dropped_until_someone_chooses(lab, pair, away):
+    one, two = pair
+    (member,), snapshot = lab.etcd.members, lab.site.directory / "snapshot"
+    two.stop_daemon()
+    lab.etcd.ctl("snapshot", "save", snapshot)
+    one.api.add_backend("web", "10.0.1.13")
+    with cut_off(lab.site, one, member.ipv4) if away else contextlib.nullcontext():
+        lab.etcd.restore(snapshot)
+        two.start_daemon()
+        if away:  # the other cannot know, and its revisions pass the number that was lost
+            for address in ("10.0.1.14", "10.0.1.15"):
+                two.api.add_backend("web", address)
+        else:
+            ahead, rows = one.api.fleet()["revision"], lambda: two.api.fleet()["balancers"]
+            wait_for(lambda: ahead in [row["revision"] for row in rows()], "news of the other")
+            assert "which another balancer runs" in refused(
+                two, "backend", "add", "web", "10.0.1.14"
+            )
+    wait_for_warning(one, "gone back")
+    assert "gone back" in refused(one, "backend", "add", "web", "10.0.1.16")
+    assert addresses(one) == ["10.0.1.11", "10.0.1.12", "10.0.1.13"]
+    chosen = addresses(chooser := two if away else one)
+    chooser.lbctl("fleet", "push")
+    wait_for_agreement(pair)
+    assert addresses(one) == addresses(two) == chosen
 
 
 def test_a_reboot_without_etcd_keeps_the_services_and_catches_up_after_a_compaction(lab, pair):

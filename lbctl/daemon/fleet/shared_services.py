@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from lbctl.api.types import Outcome, ServiceChange
+from lbctl.config import vocabulary
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.daemon.changes import Changes, Terms
@@ -19,7 +20,6 @@ from lbctl.fleet import keys, revisions
 from lbctl.fleet.contact import Contact
 from lbctl.fleet.etcd import Entry
 from lbctl.fleet.failures import EtcdError
-from lbctl.fleet.ledger import Basis
 from lbctl.fleet.revisions import Head, Revision, Texts
 from lbctl.fleet.roster import one_line
 
@@ -141,8 +141,15 @@ class SharedServices:
             raise LbctlError(f"the revision in etcd cannot be used: {error}") from None
         if head.number < held.number:
             raise LbctlError(f"etcd has gone back from revision {held.number} to {head.number}")
-        if not held.revision or head != held.revision.head:
-            await held.adopt(*await held.fetch(self._contact.ledger, head, self._patience))
+        ledger, own = self._contact.ledger, held.revision and held.revision.head
+        if head == own:
+            return
+        if own and not await ledger.continues(head, own, self._patience):
+            raise LbctlError(
+                f"etcd has gone back to before revision {own.number}, and has other edits since\n"
+                f"to take its services instead, run: lbctl fleet rollback {head.number}"
+            )
+        await held.adopt(*await held.fetch(ledger, head, self._patience))
 
     def _say(self, trouble: str | None) -> None:
         if trouble != self.trouble:
@@ -177,17 +184,22 @@ class SharedServices:
     ) -> Outcome | None:
         """None if another balancer's edit came first."""
         held, ledger = self._held, self._contact.ledger
-        basis = await ledger.basis(self._patience)
+        newest, basis = self._newest_known(), await ledger.basis(self._patience)
         await self._catch_up(basis.head, again=not whole)
-        if self.trouble and not whole:
-            raise LbctlError(f"{self.trouble}\nnothing was changed; {_MEND}")
+        trouble = self.trouble
+        if not trouble and newest > held.number:
+            trouble = f"etcd has gone back from revision {newest}, which another balancer runs"
+        if trouble and not whole:
+            raise LbctlError(f"{trouble}\nnothing was changed; {_MEND}")
         texts, config, summary = await propose()
         await self._changes.worker.run(held.require_trusted, config, _SOURCE)
         changes = await self._changes.review(config, terms, _SOURCE)
-        sound = held.revision if not self.trouble else None
+        if not terms.force:
+            self._require_understood(config, changes)
+        sound = held.revision if not trouble else None
         if terms.dry_run or (sound and not changes and not summary):
             return Outcome(applied=not terms.dry_run, changes=changes, revision=held.number)
-        revision = await self._compose(texts, basis, terms, summary or _summarise(changes))
+        revision = await self._compose(texts, sound, terms, summary or _summarise(changes), whole)
         if not await ledger.commit(revision, basis, sound.chunks if sound and changes else ()):
             return None
         await self._enact(revision, config, changes)
@@ -206,9 +218,22 @@ class SharedServices:
             ) from None
         self._say(None)
 
-    async def _compose(self, texts: Texts, basis: Basis, terms: Terms, summary: str) -> Revision:
+    def _require_understood(self, config: Config, changes: list[ServiceChange]) -> None:
+        changed = filter(None, (config.services.get(each["service"]) for each in changes))
+        words = vocabulary.added_in(changed)
+        members = self._contact.roster.members
+        if older := sorted(name for name in members if not words <= set(members[name].words)):
+            unknown = sorted(words - set(members[older[0]].words))
+            raise LbctlError(
+                f"{', '.join(older[:5])} would refuse this revision and all that follow it, for "
+                f"not knowing {', '.join(unknown[:5])}; upgrade there first, or add --force"
+            )
+
+    async def _compose(
+        self, texts: Texts, parent: Revision | None, terms: Terms, summary: str, whole: bool
+    ) -> Revision:
         number = self._held.number
-        if self.trouble or not basis.head:
+        if not parent:
             history = await self._contact.ledger.history(self._patience)
             number = max([self._newest_known(), *(head.number for head in history)])
         chunks = await self._changes.worker.run(revisions.cut, texts)
@@ -222,6 +247,8 @@ class SharedServices:
             node=self._contact.name,
             summary=one_line(summary) or "",
             chunks=names,
+            parent=parent.head.id if parent else "",
+            is_choice=whole,
         )
         return Revision(head, texts, dict(zip(names, chunks, strict=True)))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from lbctl import __version__
 from lbctl.api import types
+from lbctl.config import vocabulary
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.fleet.held_revision import HeldRevision
 from lbctl.fleet import agreement
@@ -55,6 +56,7 @@ class Portrait:
                 balancer.obstacle or next(iter(balancer.node_obstacles.values()), None)
             ),
             trouble=one_line(trouble or balancer.write_failure),
+            words=tuple(sorted(vocabulary.added())),
         )
 
 
