@@ -3,6 +3,10 @@
 VENV := .venv
 BIN := $(VENV)/bin
 PYTHON ?= /usr/bin/python3
+NEWEST_PYTHON ?= build/python/bin/python
+HOST_TESTS := --ignore tests/vm --ignore tests/kubernetes \
+	--numprocesses 4 --dist loadfile --no-loadscope-reorder
+QUICK_TESTS := tests/unit tests/importers
 C_FILES := $(wildcard bpf/*.c bpf/*/* native/* bench/*.c examples/*.c)
 SOURCES := pyproject.toml hatch_build.py $(C_FILES) $(wildcard bgp/*.conf deploy/*.service)
 
@@ -10,7 +14,7 @@ DEMO_PACKAGES := python3-venv libbpf1 iproute2 ethtool util-linux bird2
 TEST_PACKAGES := $(DEMO_PACKAGES) frr nftables tcpdump git openssl systemd prometheus \
 	etcd-server etcd-client dnsmasq-base chromium nginx-light python3-bpfcc linux-headers-amd64
 
-.PHONY: demo test test-host test-kubernetes lint bytecode fuzz bench endurance format clean demo-packages test-packages all-packages
+.PHONY: demo test test-quick test-versions test-host test-kubernetes lint bytecode fuzz bench endurance format clean demo-packages test-packages all-packages
 
 demo: demo-packages $(VENV)/installed
 	$(BIN)/lbctl demo
@@ -21,8 +25,28 @@ test:
 	$(MAKE) test-host test-vm-quick
 
 test-host: test-packages lint bytecode
-	$(BIN)/pytest --ignore tests/vm --ignore tests/kubernetes \
-		--numprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest $(HOST_TESTS)
+
+# Those that need no root and no Debian package.
+test-quick: $(VENV)/tools
+	$(BIN)/pytest $(QUICK_TESTS) --numprocesses 2
+
+# The same tests with the lowest version that each dependency may have, and then with the newest
+# Python and etcd 3.5. Unless NEWEST_PYTHON names one, micromamba takes it from conda-forge.
+test-versions: test-packages $(NEWEST_PYTHON) build/etcd/usr/bin/etcd
+	scripts/lowest-versions > build/lowest.txt
+	$(PYTHON) -m venv --clear build/lowest
+	build/lowest/bin/pip install --quiet --constraint build/lowest.txt --editable '.[dev]'
+	build/lowest/bin/pytest $(HOST_TESTS)
+	$(NEWEST_PYTHON) -m venv --clear build/newest
+	build/newest/bin/pip install --quiet --editable '.[dev]'
+	PATH=$(CURDIR)/build/etcd/usr/bin:$$PATH build/newest/bin/pytest $(HOST_TESTS)
+
+build/python/bin/python:
+	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python
+
+build/etcd/usr/bin/etcd:
+	scripts/fetch-etcd build/etcd
 
 # Needs kube-apiserver on PATH; conda-forge has it in kubernetes-server.
 test-kubernetes: test-packages $(VENV)/tools

@@ -74,6 +74,14 @@ def write(path: Path, content: bytes, durable: bool = True) -> None:
         draft.replace(path)
 
 
+def remove(path: Path) -> None:
+    try:
+        if path.exists():  # a read-only disk refuses even to remove what is not there
+            path.unlink()
+    except OSError as error:
+        raise NotWritten(f"cannot remove {path}: {error.strerror}") from None
+
+
 def replace_if_unchanged(path: Path, expected: bytes, content: bytes) -> None:
     """Editors take no lock, so the two files are exchanged and the old one then checked."""
     path = path.resolve()

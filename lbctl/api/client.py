@@ -103,8 +103,8 @@ class Client:
     ) -> types.Outcome:
         return self._change("POST", "apply", text=text, source=source, force=force, dry_run=dry_run)
 
-    def add_service(self, name: str, /, **values: object) -> types.Outcome:
-        return self._change("POST", _path(name), values=values)
+    def add_service(self, name: str, /, force: bool = False, **values: object) -> types.Outcome:
+        return self._change("POST", _path(name), values=values, force=force)
 
     def set_service(self, name: str, /, force: bool = False, **values: object) -> types.Outcome:
         return self._change("PATCH", _path(name), values=values, force=force)

@@ -92,6 +92,7 @@ class BgpStatus(TypedDict):
     last_error: str | None
     peers: list[PeerStatus]
     routes: list[RouteStatus]
+    warnings: NotRequired[list[str]]
 
 
 class ReloadStatus(TypedDict):
@@ -210,11 +211,14 @@ class ServiceChange(TypedDict):
     change: Literal["added", "removed", "changed"]
     details: list[str]
     moved: float | None  # the share of the table that moves; given by a dry run
+    flows: NotRequired[int]  # open ones on this balancer that it ends, or leaves to the hash
 
 
 class Outcome(TypedDict):
     applied: bool
     changes: list[ServiceChange]
+    settings: NotRequired[list[str]]  # changes outside the services
+    warnings: NotRequired[list[str]]
     revision: NotRequired[int]  # in a fleet
     behind: NotRequired[list[str]]  # the balancers that do not run it yet
 

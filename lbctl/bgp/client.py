@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from lbctl import files
 from lbctl.addresses import Vip
 from lbctl.bgp import protocol, render
 from lbctl.bgp.instance import Instance, Streams
@@ -50,6 +51,7 @@ class Client:
         self._silence = protocol.Silence()
         self._understood = asyncio.Event()
         self._ending = "its relay ended"
+        self.problem: str | None = None
 
     async def run(self, on_report: Callable[[Report], None]) -> str:
         """Returns why the connection ended."""
@@ -107,12 +109,17 @@ class Client:
         if desired.heartbeat:
             request["heartbeat"], desired.heartbeat = True, False
         if desired.setup and desired.setup is not told.setup:
-            self._instance.write_configuration(desired.setup)
-            request["settings"] = render.settings(desired.setup)
+            try:
+                self._instance.write_configuration(desired.setup)
+            except files.NotWritten as error:  # tried again with each heartbeat
+                self.problem = f"BGP keeps its last settings: {error}"
+            else:
+                request["settings"] = render.settings(desired.setup)
+                told.setup, self.problem = desired.setup, None
         if desired.wishes is not None and desired.wishes is not told.wishes:
             request["wishes"] = _difference(told.wishes or {}, desired.wishes)
             request["complete"] = told.wishes is None
         if desired.serial != told.serial:
             request["serial"] = desired.serial
-        told.setup, told.wishes, told.serial = desired.setup, desired.wishes, desired.serial
+        told.wishes, told.serial = desired.wishes, desired.serial
         return request

@@ -9,6 +9,7 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
+from lbctl import files
 from lbctl.bgp import protocol, render
 from lbctl.bgp.process import Process, lock_holder
 from lbctl.bgp.setup import Setup
@@ -43,10 +44,12 @@ class Instance:
         return lock_holder(self.directory / protocol.EXABGP_LOCK)
 
     def write_configuration(self, setup: Setup) -> None:
-        draft = self.directory / f"{protocol.CONFIG}.new"
-        with open(draft, "w", opener=_private) as file:
-            file.write(render.configuration(setup))
-        draft.replace(self.directory / protocol.CONFIG)
+        """Raises files.NotWritten. One that is there already needs no room on the disk."""
+        path, content = self.directory / protocol.CONFIG, render.configuration(setup).encode()
+        with suppress(OSError):
+            if path.read_bytes() == content:
+                return
+        files.write(path, content, durable=False)
 
     def start(self, setup: Setup) -> None:
         self.directory.mkdir(0o700, parents=True, exist_ok=True)
@@ -86,7 +89,7 @@ class Instance:
         await self._signal(protocol.RELAY_LOCK, signal.SIGTERM, _WITHDRAWAL_TIME)
         await self.kill()
         for name in (protocol.CONFIG, protocol.SOCKET):
-            with suppress(FileNotFoundError, NotADirectoryError):
+            with suppress(OSError):
                 (self.directory / name).unlink()
 
     async def kill(self) -> None:

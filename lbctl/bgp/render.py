@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import math
-from functools import cache
 from string import Template
 
 from lbctl.addresses import Address
@@ -13,16 +12,17 @@ from lbctl.config.bgp import Bgp
 from lbctl.native import compiled
 
 
-@cache
 def _template() -> tuple[str, Template]:
     """What comes once, and what comes for each peer."""
     head, keyword, rest = compiled("exabgp.conf").read_text().partition("\nneighbor ")
     return head, Template(keyword + rest)
 
 
+_HEAD, _NEIGHBOR = _template()  # read now: later there may be no descriptor, or a newer file
+
+
 def configuration(setup: Setup) -> str:
-    head, neighbor = _template()
-    return head + "".join(neighbor.substitute(_values(setup, peer)) for peer in setup.peers)
+    return _HEAD + "".join(_NEIGHBOR.substitute(_values(setup, peer)) for peer in setup.peers)
 
 
 def settings(setup: Setup) -> Settings:

@@ -81,10 +81,16 @@ class Speaker:
             await self.configure(None)
         elif client := self._supervisor.client:
             self.heartbeat()  # the next daemon gets the whole of `linger`
-            with contextlib.suppress(OSError):
-                client.tell()
+            client.tell()
         if last := self._stopping or self._let_go():
             await asyncio.wait([last])
+
+    @property
+    def problem(self) -> str | None:
+        """Why ExaBGP is not running, or not with the settings that it should have."""
+        if client := self._supervisor.client:
+            return client.problem
+        return self._supervisor.last_error if self._desired.setup else None
 
     def status(self, drained: bool) -> BgpStatus:
         setup = self._desired.setup
@@ -98,7 +104,7 @@ class Speaker:
         )
 
     async def _withdraw(self) -> None:
-        if not (setup := self._desired.setup) or not self._instance.pid():
+        if not (setup := self._desired.setup) or not (self._supervisor.pid or self._instance.pid()):
             return
         wishes = self._desired.wishes or {}
         self.update(dict.fromkeys(wishes, RouteWish("withdraw", "lbctl is stopping")))

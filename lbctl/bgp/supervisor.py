@@ -1,6 +1,7 @@
 """Keeps an ExaBGP running and connected: adopts one, or starts one, again and again."""
 
 import asyncio
+import errno
 import logging
 import time
 
@@ -13,6 +14,7 @@ from lbctl.bgp.view import View, log
 from lbctl.errors import LbctlError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _STEADY = 30.0  # a run this long resets the pause
 _DIAL_AFTER, _DIAL_AGAIN = 2.0, 15.0
 
@@ -44,11 +46,13 @@ class Supervisor:
             await self._until_daemon_is_well()
 
     async def _attempt(self) -> str:
-        """Returns why it is over, with nothing of it left running."""
+        """Returns why it is over. ExaBGP is ended, unless the fault is the daemon's own."""
         try:
             reason = await self._serve()
         except (LbctlError, OSError) as error:
             reason = str(error)
+            if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                return reason
         except Exception as error:
             logging.getLogger("lbctl").exception("the BGP speaker failed")
             reason = repr(error)

@@ -39,8 +39,14 @@ def report(outcome: Outcome, as_json: bool) -> None:
         click.echo(f"Service {change['service']} {change['change']}{share}")
         for detail in change["details"]:
             click.echo(f"  {detail}")
-    if not outcome["changes"]:
+        if flows := change.get("flows"):
+            click.echo(f"  open flows that this ends or may move: {flows:,}")
+    for setting in outcome.get("settings", ()):
+        click.echo(f"Setting {setting}")
+    if not outcome["changes"] and not outcome.get("settings"):
         click.echo("No service changes.")
+    for warning in outcome.get("warnings", ()):
+        click.echo(f"Warning: {warning}")
     if not outcome["applied"]:
         click.echo("Dry run: nothing was applied.")
     elif "revision" in outcome:
@@ -132,9 +138,10 @@ def _service_options(command: Command) -> Command:
 @service.command(cls=ListingCommand)
 @click.argument("service")
 @_service_options
-def add(service: str, as_json: bool, **options: Any) -> None:
+@force_option
+def add(service: str, force: bool, as_json: bool, **options: Any) -> None:
     """Add a service."""
-    report(daemon_to_change().add_service(service, **_values(options)), as_json)
+    report(daemon_to_change().add_service(service, force=force, **_values(options)), as_json)
 
 
 @service.command("set", cls=ListingCommand)

@@ -132,6 +132,7 @@ def bgp_parts(bgp: BgpStatus, now: float) -> Iterator[Part]:
         return
     if bgp["drained"]:
         yield Line("The node is drained; undo that with: lbctl node resume", "yellow")
+    yield from (Line(f"Warning  {warning}", "yellow") for warning in bgp.get("warnings", ()))
     if bgp["last_error"]:
         yield Line(f"Last error: {bgp['last_error']}", "yellow")
     yield Table(

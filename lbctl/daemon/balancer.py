@@ -57,6 +57,7 @@ class Balancer:
         self.interface: Link | None = None
         self.mode: Mode | None = None
         self.write_failure: str | None = None
+        self.unstored_drain: str | None = None
         self._readiness: dict[str, Readiness] = {}
         self._dirty: set[str] = set()
         self._wake = asyncio.Event()

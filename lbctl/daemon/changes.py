@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,6 +17,7 @@ from lbctl.config.schema import Config
 from lbctl.config.service import same
 from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
+from lbctl.datapath import cost
 from lbctl.decide import difference
 from lbctl.errors import LbctlError
 
@@ -40,12 +42,22 @@ def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bo
         )
 
 
+def refuse_overflow(source: object, lost: int, force: bool) -> list[str]:
+    """Returns the warning, if the loss is allowed."""
+    cost = f"the lower flows.capacity forgets {lost:,} open flows, which may then break"
+    if lost and not force:
+        raise LbctlError(f"{source}: {cost}; if that is meant, add --force")
+    return [cost] if lost else []
+
+
 class Changes:
     """One at a time."""
 
     def __init__(self, balancer: Balancer, path: Path, content: bytes) -> None:
         self._balancer, self.path = balancer, path
         self._content = content  # of the file, when it was last applied
+        self._on_disk = content  # which lacks any drain that could not be written
+        self.unstored: str | None = None
         self.written = balancer.declared  # what that content means
         self.holds_revision = False  # the services that run are a fleet's, and not the file's
         self.after_reload: Callable[[], Awaitable[None]] | None = None
@@ -56,9 +68,9 @@ class Changes:
 
     def file_is_applied(self) -> bool:
         try:
-            return files.read(self.path, text.MAX_FILE_BYTES) == self._content
-        except OSError:
-            return False
+            return files.read(self.path, text.MAX_FILE_BYTES) == self._on_disk
+        except OSError as error:  # being out of descriptors is no sign of an edit
+            return error.errno in (errno.EMFILE, errno.ENFILE)
 
     def text(self) -> str:
         return text.decode(self._content, self.path)
@@ -70,11 +82,13 @@ class Changes:
                 outcome = await self._change(self._to_run(written), terms, None)
             except LbctlError as error:
                 if not terms.dry_run:
+                    if str(error) != self.last_reload["error"]:
+                        log.error("reload refused: %s", error, extra={"kind": "reload"})
                     self.last_reload = ReloadStatus(at=time.time(), error=str(error))
-                    log.error("reload refused: %s", error, extra={"kind": "reload"})
                 raise
             if not terms.dry_run:
-                self._content, self.last_reload = content, ReloadStatus(at=time.time(), error=None)
+                self._content, self._on_disk, self.unstored = content, content, None
+                self.last_reload = ReloadStatus(at=time.time(), error=None)
                 log.info("reloaded %s", self.path, extra={"kind": "reload"})
                 await self._now_written(written)
             return outcome
@@ -174,28 +188,42 @@ class Changes:
 
     async def _change(self, config: Config, terms: Terms, content: bytes | None) -> Outcome:
         changes = await self.review(config, terms, self.path, edited=content is not None)
+        outcome = Outcome(applied=not terms.dry_run, changes=changes, warnings=[])
+        outcome["settings"] = difference.settings(self._balancer.declared, config)
+        if config.flows != self._balancer.declared.flows:
+            lost = await self.worker.run(self._balancer.datapath.overflow, config)
+            outcome["warnings"] += refuse_overflow(self.path, lost, terms.force or terms.dry_run)
         if terms.dry_run:
-            return Outcome(applied=False, changes=changes)
+            return outcome
         # The file comes first: it is the truth, so a daemon that dies here finishes on restart.
         before = self._content
         if content is not None:
-            await self._store(content)
+            try:
+                await self._store(content)
+            except files.NotWritten as error:
+                if not difference.only_drains(self._balancer.declared.services, config.services):
+                    raise
+                self._content = content
+                self.unstored = (
+                    f"a change of drains will not outlast a restart or a reload: {error}"
+                )
+                outcome["warnings"].append(self.unstored)
         try:
             await self.enact(config, changes)
         except BaseException:
             with contextlib.suppress(LbctlError):
                 await self._store(before)
+            self._content = before
             raise
-        return Outcome(applied=True, changes=changes)
+        return outcome
 
     async def _store(self, content: bytes) -> None:
-        if content == self._content:
-            return
         try:
-            await self.worker.run(files.replace_if_unchanged, self.path, self._content, content)
+            if content != self._on_disk:
+                await self.worker.run(files.replace_if_unchanged, self.path, self._on_disk, content)
         except files.ChangedMeanwhile:
             raise self._edited_by_hand() from None
-        self._content = content
+        self._content, self._on_disk, self.unstored = content, content, None
 
     def _permit(self, config: Config, terms: Terms, source: object) -> None:
         old = self._balancer.declared
@@ -216,6 +244,8 @@ class Changes:
         old, current = balancer.declared, dict(balancer.memberships)
         decided = await balancer.preview(config) if with_shares else {}
         reseeded = old.node.hash_seed != config.node.hash_seed
+        running = balancer.discovery.merge(config).running
+        lost = await self.worker.run(cost.flows_lost, balancer.datapath, balancer.config, running)
 
         def describe(name: str) -> ServiceChange:
             was, now = old.services.get(name), config.services.get(name)
@@ -223,14 +253,17 @@ class Changes:
             return ServiceChange(
                 service=name,
                 change="removed" if not now else "changed" if was else "added",
-                details=difference.details(was, now) + ["hash_seed changed"] * reseeded,
+                details=difference.details(was, now)
+                + ["hash_seed changed"] * reseeded
+                + list(difference.risks(was, now, reseeded)),
+                flows=lost[name],
                 moved=difference.moved_share(*plans) if with_shares else None,
             )
 
         names = [
             name
             for name in {**old.services, **config.services}
-            if reseeded or not same(old.services.get(name), config.services.get(name))
+            if reseeded or lost[name] or not same(old.services.get(name), config.services.get(name))
         ]
         return await self.worker.run(list, map(describe, names))
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from lbctl import clock
 from lbctl.config.schema import Config
 from lbctl.config.service import same
 from lbctl.daemon.store import Memory
@@ -52,7 +52,7 @@ class Decisions:
         self, config: Config, names: Iterable[tuple[str, str]]
     ) -> tuple[dict[str, Standings], dict[str, Membership]]:
         """Nothing is in force until it is committed."""
-        standings, decided, now = {}, {}, time.time()
+        standings, decided, now = {}, {}, clock.now()
         for name, former in names:
             standings[name] = self._monitor.standings(name, config.services[name], former)
             decided[name] = self._decide(config, name, former, standings[name], now)
@@ -113,7 +113,7 @@ class Decisions:
         if timer := self._reviews.pop(name, None):
             timer.cancel()
         if at:
-            delay = max(0.001, at - time.time())
+            delay = max(0.001, at - clock.now())
             self._reviews[name] = asyncio.get_running_loop().call_later(delay, self._touch, [name])
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from lbctl import files
 from lbctl.addresses import Address, Flow, parse_address
 from lbctl.api import types
 from lbctl.config import edits
@@ -21,6 +22,7 @@ from lbctl.daemon.reports import Reports
 from lbctl.daemon.upkeep import Upkeep
 from lbctl.datapath.layout import Verdict
 from lbctl.errors import LbctlError
+from lbctl.health.target import printable
 
 _WITHDRAWAL_SECONDS = 10
 
@@ -117,7 +119,7 @@ class Handlers:
         return await self._edit(call, lambda e: e.remove_backend(call.service, call.address))
 
     async def apply(self, call: Call) -> types.Outcome:
-        text, source = call.body["text"], call.body.get("source", "request")
+        text, source = call.body["text"], printable(call.body.get("source", "request"), 200)
         return await self._edit(call, lambda e: e.replace_services(text, source), whole=True)
 
     async def reload(self, call: Call) -> types.Outcome:
@@ -209,7 +211,13 @@ class Handlers:
     async def _set_drained(self, drained: bool) -> bool:
         balancer, announcer = self._balancer, self._balancer.announcer
         async with balancer.lock:
-            await asyncio.to_thread(balancer.store.save_drained, drained)
+            try:
+                await asyncio.to_thread(balancer.store.save_drained, drained)
+                balancer.unstored_drain = None
+            except files.NotWritten as error:
+                what = "drain" if drained else "resumption"
+                balancer.unstored_drain = f"the node's {what} will not outlast a restart: {error}"
+                log.warning("%s", balancer.unstored_drain, extra={"kind": "node"})
             if announcer.drained != drained:
                 log.warning("node %s", "drained" if drained else "resumed", extra={"kind": "node"})
             announcer.drained = drained

@@ -5,12 +5,14 @@ import contextlib
 import json
 import logging
 import os
+import select
 import sys
 from collections.abc import Iterator
 
 from lbctl.api.types import Event
 
 _BACKLOG = 4096
+_WAIT_MILLISECONDS = 200
 _SYSLOG_LEVELS = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
 
@@ -64,8 +66,27 @@ class Events(logging.Handler):
                 self._queues.remove(queue)
 
 
+class _Impatient(logging.Handler):
+    """Writes to standard error, and drops lines rather than wait for a reader that is stuck."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ready = select.poll()
+        self._ready.register(sys.stderr, select.POLLOUT)
+        self._is_stuck = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = (self.format(record) + "\n").encode(errors="backslashreplace")
+        with contextlib.suppress(OSError):  # as when its disk is full
+            while line:
+                self._is_stuck = not self._ready.poll(0 if self._is_stuck else _WAIT_MILLISECONDS)
+                if self._is_stuck:
+                    return
+                line = line[os.write(sys.stderr.fileno(), line[: select.PIPE_BUF]) :]
+
+
 def start(style: str) -> None:
-    handler = logging.StreamHandler()
+    handler = _Impatient()
     stream = os.fstat(sys.stderr.fileno())
     if style == "json":
         handler.setFormatter(_JsonFormat())

@@ -17,7 +17,7 @@ from lbctl.config.schema import Config
 from lbctl.daemon import logs, systemd
 from lbctl.daemon.access import socket_path
 from lbctl.daemon.balancer import Balancer
-from lbctl.daemon.changes import Changes, Terms, refuse_losses
+from lbctl.daemon.changes import Changes, Terms, refuse_losses, refuse_overflow
 from lbctl.daemon.fleet.joining import Fleet
 from lbctl.daemon.handlers import Handlers
 from lbctl.daemon.network import Network
@@ -82,6 +82,8 @@ async def _serve(
     members, inherited = datapath.writer.members, datapath.writer.live_services()
     sizes = {name: sum(1 for _ in members.listed(number)) for name, number in inherited.items()}
     refuse_losses(path, sizes, config, force or changes.holds_revision)
+    for cost in refuse_overflow(path, datapath.overflow(config), force):
+        log.warning("%s", cost)
     log.info("lbctl %s starting%s", __version__, ", adopting the data path" if inherited else "")
 
     server = Server(Handlers(balancer, changes, upkeep, fleet))
@@ -103,7 +105,7 @@ async def _serve(
     ]
     tasks: list[asyncio.Future[Any]] = [ending, vouching, *map(asyncio.create_task, jobs)]
     await fleet.settle()
-    await server.start(balancer.config)
+    await server.configure(balancer.config)
     tasks.append(asyncio.create_task(_follow_settings(changes, balancer, server)))
     gc.enable()
     systemd.notify("READY=1")
@@ -151,9 +153,9 @@ async def _reload_on_hangup(changes: Changes, hangup: asyncio.Event) -> None:
 
 
 async def _follow_settings(changes: Changes, balancer: Balancer, server: Server) -> None:
-    while await changes.applied.wait():
+    while True:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 if server.problems else None):
+                await changes.applied.wait()
         changes.applied.clear()
-        try:
-            await server.configure(balancer.config)
-        except (LbctlError, OSError) as error:
-            log.error("the control socket keeps its permissions: %s", error)
+        await server.configure(balancer.config)

@@ -1,5 +1,6 @@
 """Describes the running balancer, in the API's terms."""
 
+import asyncio
 import os
 import time
 from collections.abc import Iterator
@@ -18,16 +19,19 @@ class Reports:
         self._fleet = fleet
         self._balancer, self._changes, self._upkeep = balancer, changes, upkeep
         self.started = time.time()
-        self.listener_trouble: str | None = None
+        self.listener_problems: dict[str, str] = {}
 
     async def snapshot(self) -> Snapshot:
+        self._file_is_applied = await asyncio.to_thread(self._changes.file_is_applied)
         census = await self._upkeep.census()
         async with self._balancer.lock:
             return Snapshot(self._balancer, census)
 
     def bgp(self) -> types.BgpStatus:
         announcer = self._balancer.announcer
-        return announcer.speaker.status(announcer.drained)
+        status = announcer.speaker.status(announcer.drained)
+        status["warnings"] = list(filter(None, [self._balancer.unstored_drain]))
+        return status
 
     def status(self, snapshot: Snapshot) -> types.Status:
         """Without the services, which are long enough to be worth another thread."""
@@ -42,7 +46,7 @@ class Reports:
             interface=balancer.config.node.interface,
             mode=balancer.mode,
             programmed=balancer.mode is not None and not balancer.write_failure,
-            warnings=[warning for warning in self._warnings() if warning],
+            warnings=[warning for warning in self._warnings(snapshot) if warning],
             last_reload=self._changes.last_reload,
             rates=self._upkeep.rates,
             verdicts={k: n for k, n in snapshot.verdicts.items() if not k.startswith("drop_")},
@@ -67,14 +71,16 @@ class Reports:
             agree=fleet["agree"],
         )
 
-    def _warnings(self) -> Iterator[str | None]:
+    def _warnings(self, snapshot: Snapshot) -> Iterator[str | None]:
         balancer, changes = self._balancer, self._changes
         yield from (*balancer.warnings(), self._upkeep.save_failure)
         yield from (generic_mode_warning(balancer), balancer.announcer.trouble)
-        yield from (self.listener_trouble, *self._fleet.warnings())
+        yield from (balancer.announcer.speaker.problem, balancer.unstored_drain, changes.unstored)
+        yield self._upkeep.crowding.warning(snapshot.events, time.monotonic())
+        yield from (*self.listener_problems.values(), *self._fleet.warnings())
         if balancer.announcer.drained:
             yield "the node is drained; undo that with: lbctl node resume"
-        if not changes.file_is_applied():
+        if not self._file_is_applied:
             yield f"{changes.path} has changes that are not applied; see: lbctl reload --dry-run"
 
 

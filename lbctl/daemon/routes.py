@@ -67,6 +67,7 @@ class Route:
     query: type[Section] = NoQuery
     body: object = None
     media: str = JSON
+    is_large: bool = False  # its answer grows with the whole configuration
 
 
 def _edit(method: str, path: str, handler: str, summary: str) -> Route:
@@ -83,8 +84,18 @@ _SERVICE = "/v1/services/{service}"
 _BACKEND = _SERVICE + "/backends/{address}"
 
 ROUTES = (
-    Route("GET", "/v1/status", "status", "The whole balancer", types.Status, StatusQuery),
-    Route("GET", "/v1/services", "services", "Every service", list[types.ServiceStatus]),
+    Route(
+        "GET",
+        "/v1/status",
+        "status",
+        "The whole balancer",
+        types.Status,
+        StatusQuery,
+        is_large=True,
+    ),
+    Route(
+        "GET", "/v1/services", "services", "Every service", list[types.ServiceStatus], is_large=True
+    ),
     Route("GET", _SERVICE, "service", "One service", types.ServiceStatus),
     _edit("POST", _SERVICE, "add_service", "Add a service"),
     _edit("PATCH", _SERVICE, "set_service", "Change a service's keys"),

@@ -4,26 +4,32 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import os
 import pwd
 import socket
-import struct
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from lbctl.addresses import Address, format_endpoint
-from lbctl.config import problems, text
+from lbctl.config import outline, problems, text
 from lbctl.config.schema import Config
+from lbctl.config.values import MAX_UNKNOWN_KEYS
 from lbctl.daemon.access import group_id, socket_path
 from lbctl.daemon.handlers import Call, Handlers
+from lbctl.daemon.listener import Coalescer, Handler, Listener, is_root, peer_user
 from lbctl.daemon.page import Page
 from lbctl.daemon.routes import JSON, ROUTES, Route
 from lbctl.errors import LbctlError, NotFound
 
+_SMALL_BODY_BYTES = 1 << 16
+_BODY_SECONDS = 30
+_STALL_MILLISECONDS = 30_000  # after which the kernel drops a scraper that reads nothing
 _ENCODER = json.JSONEncoder(separators=(",", ":"))
 
 log = logging.getLogger("lbctl")
@@ -35,75 +41,123 @@ class Server:
         api = web.Application(client_max_size=2 * text.MAX_FILE_BYTES, middlewares=[_errors])
         for route in ROUTES:
             api.router.add_route(route.method, route.path, self._serving(route))
-        self._api = _runner(api)
-        self._metrics: web.AppRunner | None = None
+        self._api = Listener(api)
+        self._metrics: Listener | None = None
         self._listening: tuple[Address, int] | None = None
-        self._scraping = asyncio.Lock()
-
-    async def start(self, config: Config) -> None:
-        self._path = socket_path(config)
-        self._path.unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(self._path))
-        await self.configure(config)  # nobody can connect before it listens
-        await self._api.setup()
-        await web.SockSite(self._api, listener).start()
+        self._large_answers = Coalescer()
+        self._turns: dict[tuple[int, bool], asyncio.Semaphore] = {}
+        self._path: Path | None = None  # once the control socket is open
+        self.problems = handlers.reports.listener_problems
 
     async def configure(self, config: Config) -> None:
-        group = group_id(config)
-        self._path.chmod(0o600)
-        if group is not None:
-            os.chown(self._path, -1, group)
-            self._path.chmod(0o660)
-        if config.metrics.listen != self._listening:
-            await self._move_metrics(config.metrics.listen)
+        """Forwarding matters more than a listener, so one that cannot open is only a warning."""
+        listen = config.metrics.listen
+        for name, failure, opening in (
+            ("api", "the control socket cannot be set up", self._open_api(config)),
+            ("metrics", f"no metrics on {listen and format_endpoint(*listen)}", self._move(listen)),
+        ):
+            before = self.problems.pop(name, None)
+            try:
+                await opening
+            except (LbctlError, OSError) as error:
+                cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else error
+                remedy = "; change metrics.listen" if name == "metrics" else ""
+                self.problems[name] = f"{failure}: {cause}{remedy}"
+                if self.problems[name] != before:
+                    log.warning("%s", self.problems[name])
 
     async def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        await self._move_metrics(None)
-        await self._api.cleanup()
+        with contextlib.suppress(OSError):
+            if self._path:
+                self._path.unlink()
+        await self._move(None)
+        await self._api.close()
 
-    async def _move_metrics(self, listen: tuple[Address, int] | None) -> None:
-        """Forwarding matters more than metrics, so a busy port is only a warning."""
-        if self._metrics:
-            await self._metrics.cleanup()
-        self._metrics = self._listening = self._handlers.reports.listener_trouble = None
-        if listen is None:
+    async def _open_api(self, config: Config) -> None:
+        path, group = socket_path(config), group_id(config)
+        if self._path:
+            return _restrict(path, group)
+        with contextlib.ExitStack() as cleanup:
+            bound = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+            path.unlink(missing_ok=True)
+            bound.bind(str(path))
+            _restrict(path, group)  # nobody can connect before it listens
+            cleanup.pop_all()
+        self._path = path
+        return await self._api.open(bound)
+
+    async def _move(self, listen: tuple[Address, int] | None) -> None:
+        if listen == self._listening:
             return
-        application = web.Application()
-        application.router.add_get("/metrics", self._scrape)
-        self._page.add_to(application)
-        self._metrics = _runner(application)
-        await self._metrics.setup()
-        try:
-            await web.TCPSite(self._metrics, str(listen[0]), listen[1]).start()
-            self._listening = listen
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
-            trouble = f"no metrics on {format_endpoint(*listen)}: {cause}; change metrics.listen"
-            self._handlers.reports.listener_trouble = trouble
-            log.warning("%s", trouble)
+        if self._metrics:
+            await self._metrics.close()
+        self._metrics = self._listening = None
+        if listen:
+            family = socket.AF_INET6 if listen[0].version == 6 else socket.AF_INET
+            bound = socket.create_server((str(listen[0]), listen[1]), family=family)
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALL_MILLISECONDS)
+            application = web.Application()
+            application.router.add_get("/metrics", self._scrape)
+            self._page.add_to(application)
+            self._metrics, self._listening = Listener(application), listen
+            await self._metrics.open(bound)
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        async with self._scraping:
-            page = await self._handlers.metrics()
+        page = await self._large_answers.answer("metrics", self._handlers.metrics)
         return web.Response(body=page, headers={"Content-Type": "text/plain; version=0.0.4"})
 
-    def _serving(self, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    def _serving(self, route: Route) -> Handler:
+        async def answer(call: Call) -> bytes:
+            result = await getattr(self._handlers, route.handler)(call)
+            return await asyncio.to_thread(_encode, result)
+
         async def serve(request: web.Request) -> web.StreamResponse:
-            result = getattr(self._handlers, route.handler)(await _read_call(route, request))
-            if route.media != JSON:
-                return await _stream(request, route.media, result)
-            body = await asyncio.to_thread(_encode, await result)
+            user = peer_user(request.get_extra_info("socket"))
+            if route.method != "GET":
+                body = await self._change(route, request, user, answer)
+            else:
+                call = await _read_call(route, request, user)
+                if route.media != JSON:
+                    pieces = getattr(self._handlers, route.handler)(call)
+                    return await _stream(request, route.media, pieces)
+                if route.is_large:
+                    body = await self._large_answers.answer(
+                        (route, call.query), lambda: answer(call)
+                    )
+                else:
+                    body = await answer(call)
             return web.Response(body=body, content_type=JSON)
 
         return serve
 
+    async def _change(
+        self,
+        route: Route,
+        request: web.Request,
+        user: int,
+        answer: Callable[[Call], Awaitable[bytes]],
+    ) -> bytes:
+        """Once begun, a change is finished even if its caller goes away. So each user may have only
+        a few under way, and only one that is large."""
+        is_large = request.body_exists and (request.content_length or math.inf) > _SMALL_BODY_BYTES
+        turns = self._turns.setdefault((user, is_large), asyncio.Semaphore(1 if is_large else 16))
+        await turns.acquire()
+        try:
+            task = asyncio.ensure_future(answer(await _read_call(route, request, user)))
+        except BaseException:
+            turns.release()
+            raise
+        task.add_done_callback(lambda _: turns.release())
+        return await asyncio.shield(task)
 
-def _runner(application: web.Application) -> web.AppRunner:
-    return web.AppRunner(
-        application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
-    )
+
+def _restrict(path: Path, group: int | None) -> None:
+    """A socket that is right already is left alone, so that no member is shut out for a moment."""
+    facts, mode = path.stat(), 0o600 if group is None else 0o660
+    if facts.st_mode & 0o777 != mode or group not in (None, facts.st_gid):
+        path.chmod(0o600)
+        os.chown(path, -1, -1 if group is None else group)
+        path.chmod(mode)
 
 
 def _encode(answer: Any) -> bytes:
@@ -123,18 +177,29 @@ def _body_checker(kind: Any) -> Callable[[object], Any]:
     return TypeAdapter(kind | None, config=strict).validate_python
 
 
-async def _read_call(route: Route, request: web.Request) -> Call:
+async def _read_call(route: Route, request: web.Request, user: int) -> Call:
+    query = _checked("query", route.query.model_validate, dict(request.query))
+    body = _checked("body", _body_checker(route.body), await _body(request)) if route.body else {}
+    return Call(request.match_info, query, body, is_root(user), _user_name(user))
+
+
+async def _body(request: web.Request) -> dict[str, Any]:
     try:
-        body = json.loads(await request.read() or b"{}")
+        async with asyncio.timeout(_BODY_SECONDS):
+            content = await request.read()
+    except TimeoutError:
+        raise LbctlError(f"the request's body did not come within {_BODY_SECONDS}s") from None
+    # Twice the file's limits, since these count what is in strings too.
+    for marks, most, what in outline.MAX_MARKS:
+        if marks != "." and sum(map(content.count, marks.encode())) > 2 * most:
+            raise LbctlError(f"the request has more than the limit of {most:,} {what}")
+    try:
+        body = json.loads(content or b"{}")
     except (ValueError, RecursionError):
         body = None
-    if not isinstance(body, dict):
-        raise LbctlError("the request's body must be a JSON object")
-    query = _checked("query", route.query.model_validate, dict(request.query))
-    body = _checked("body", _body_checker(route.body), body) if route.body else {}
-    peer = request.get_extra_info("socket")
-    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return Call(request.match_info, query, body, user in (0, os.geteuid()), _user_name(user))
+    if not isinstance(body, dict) or len(body) > MAX_UNKNOWN_KEYS:
+        raise LbctlError("the request's body must be a JSON object, with this route's keys")
+    return body
 
 
 @cache
@@ -166,9 +231,7 @@ async def _stream(
 
 
 @web.middleware
-async def _errors(
-    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
-) -> web.StreamResponse:
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     def failure(status: int, message: str) -> web.Response:
         return web.json_response({"error": message}, status=status)
 

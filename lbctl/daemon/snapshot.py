@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from lbctl import clock
 from lbctl.addresses import Address
 from lbctl.api import types
 from lbctl.config.service import Service
@@ -28,7 +29,12 @@ def _second_chance(service: Service, membership: Membership) -> types.SecondChan
         return None
     keep, past = service.second_chance_history, membership.plan.past
     until = next(
-        (each.ended + keep for each in membership.history.past if each.recipe in past), None
+        (
+            each.ended + keep + clock.step()
+            for each in membership.history.past
+            if each.recipe in past
+        ),
+        None,
     )
     return types.SecondChance(history=keep, tables=len(past), until=until)
 

@@ -1,27 +1,22 @@
 """What the daemon remembers across restarts: the node's drain, and each service's health and
-past tables.
+past tables."""
 
-A file for each service keeps a write small however large the configuration is.
-"""
-
-import json
-import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from lbctl import files
+from pydantic import BaseModel, Field, FiniteFloat, PlainValidator
+
+from lbctl import clock
 from lbctl.addresses import Address, parse_address
-from lbctl.decide.health import Standing
-from lbctl.decide.membership import GoodSet
+from lbctl.decide.health import Health, Standing
+from lbctl.decide.membership import LONG_AGO, GoodSet
 from lbctl.errors import LbctlError
 from lbctl.placement.history import History
+from lbctl.stored import Folder
 
-VERSION = 1
-_STORED_FIELDS = ("health", "since", "reason", "flaps", "recovered", "fell")
-
-log = logging.getLogger("lbctl")
+_Address = Annotated[Address, PlainValidator(parse_address)]
 
 
 class Memory(NamedTuple):
@@ -30,75 +25,74 @@ class Memory(NamedTuple):
     history: History | None = None
 
 
+class _NodeFile(BaseModel):
+    drained: bool
+
+
+class _StoredHealth(BaseModel):
+    health: Health
+    since: FiniteFloat
+    reason: str
+    flaps: Annotated[int, Field(ge=0)]
+    recovered: bool
+    fell: bool
+
+
+class _ServiceFile(BaseModel):
+    backends: dict[_Address, _StoredHealth]
+    good: dict[_Address, FiniteFloat]
+    history: Annotated[History, PlainValidator(History.from_json)] | None = None
+    clock: tuple[str, FiniteFloat] | None = None
+
+
 class Store:
     def __init__(self, state_dir: str, interface: str) -> None:
         self._directory = Path(state_dir, interface)
-        self._services = self._directory / "services"
-        self._node = self._directory / "node.json"
+        self._node = Folder(self._directory, _NodeFile)
+        # Not synced: these are for a daemon's death, and after a power cut checks begin again.
+        self._services = Folder(self._directory / "services", _ServiceFile, durable=False)
 
     def load_drained(self) -> bool:
         try:
-            return bool(_read(self._node)["drained"])
-        except FileNotFoundError:
-            return False
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise LbctlError(
-                f"{self._node} cannot be read ({error}); delete it to start undrained"
-            ) from None
+            node = self._node.load("node")
+        except LbctlError as error:
+            raise LbctlError(f"{error}; delete it to start undrained") from None
+        return bool(node and node.drained)
 
     def save_drained(self, drained: bool) -> None:
-        self._write(self._node, {"drained": drained}, durable=True)
+        self._node.save({"node": {"drained": drained}})
 
     def load_services(self) -> dict[str, Memory]:
-        memories = {}
-        for path in self._services.glob("*.json"):
-            try:
-                memories[path.stem] = _memory(_read(path))
-            except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-                log.warning("%s cannot be read (%s); its backends are checked afresh", path, error)
-        return memories
+        found = self._services.load_all("its backends are checked afresh")
+        return {name: _from_file(each) for name, each in found.items()}
 
     def save_services(self, memories: Mapping[str, Memory | None]) -> None:
-        """Not synced: this is for a daemon's death, and after a power cut checks begin again."""
         for name, memory in memories.items():
-            path = self._services / f"{name}.json"
-            if memory is None:
-                path.unlink(missing_ok=True)
-                continue
-            standings = {
-                str(address): {field: getattr(standing, field) for field in _STORED_FIELDS}
-                for address, standing in memory.standings.items()
-            }
-            good = {str(address): since for address, since in memory.good.items()}
-            history = memory.history and memory.history.to_json()
-            self._write(
-                path, {"backends": standings, "good": good, "history": history}, durable=False
-            )
+            self._services.save({name: _to_file(memory) if memory else None})
 
     def erase(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _write(self, path: Path, content: dict[str, object], durable: bool) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LbctlError(f"cannot create {path.parent}: {error.strerror}") from None
-        files.write(path, json.dumps({"version": VERSION, **content}).encode(), durable)
+
+def _from_file(file: _ServiceFile) -> Memory:
+    standings = {address: Standing(**vars(each)) for address, each in file.backends.items()}
+    return _shifted(Memory(standings, file.good, file.history), clock.correction(file.clock))
 
 
-def _read(path: Path) -> dict[str, object]:
-    content: dict[str, object] = json.loads(path.read_bytes())
-    if content["version"] != VERSION:
-        raise ValueError(f"it has version {content['version']}, and this release reads {VERSION}")
-    return content
+def _to_file(memory: Memory) -> dict[str, Any]:
+    standings, good, history = _shifted(memory, clock.step())
+    fields = list(_StoredHealth.model_fields)
+    return {
+        "backends": {
+            str(address): {field: getattr(standing, field) for field in fields}
+            for address, standing in standings.items()
+        },
+        "good": {str(address): since for address, since in good.items()},
+        "history": history and history.to_json(),
+        "clock": clock.note(),
+    }
 
 
-def _memory(content: dict[str, object]) -> Memory:
-    backends, good = content["backends"], content["good"]
-    if not isinstance(backends, dict) or not isinstance(good, dict):
-        raise ValueError("it is damaged")
-    return Memory(
-        {parse_address(address): Standing(**fields) for address, fields in backends.items()},
-        {parse_address(address): float(since) for address, since in good.items()},
-        History.from_json(content["history"]) if content.get("history") else None,
-    )
+def _shifted(memory: Memory, seconds: float) -> Memory:
+    good = {a: since if since == LONG_AGO else since + seconds for a, since in memory.good.items()}
+    return Memory(memory.standings, good, memory.history and memory.history.shifted(seconds))

@@ -14,6 +14,7 @@ from lbctl.daemon.balancer import Balancer
 from lbctl.daemon.worker import Worker
 from lbctl.datapath import layout
 from lbctl.datapath.balancer import Census
+from lbctl.datapath.crowding import Crowding
 from lbctl.errors import LbctlError
 from lbctl.kernel.bpf import RingReader
 
@@ -40,12 +41,16 @@ class Upkeep:
         self._writer_seen = time.monotonic()
         self.rates = Rates(packets=0, bytes=0, drops=0, new_flows=0)
         self.save_failure: str | None = None
+        self.crowding = Crowding.of(self._datapath.writer.counters.events())
 
     async def vouch(self) -> None:
         """Tells BGP and systemd that the daemon works. A large change may hold the writer for
         seconds, which must not cost the routes; one that holds it for a minute has hung."""
         while True:
-            if time.monotonic() - self._writer_seen < _HUNG_SECONDS:
+            if (
+                time.monotonic() - max(self._writer_seen, self._datapath.writer.active_at)
+                < _HUNG_SECONDS
+            ):
                 self._balancer.announcer.speaker.heartbeat()
                 systemd.notify("WATCHDOG=1")
             await asyncio.sleep(_BEAT_SECONDS)
@@ -62,6 +67,8 @@ class Upkeep:
             self._reports_left = _REPORTS_A_BEAT
             loop.add_reader(self._mtu_reports.ring.fd, self._mtu_reports.drain)
             self._measure_rates()
+            events = self._datapath.writer.counters.events()
+            self.crowding = self.crowding.after(events, time.monotonic())
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def sweep(self) -> None:
@@ -115,7 +122,9 @@ class Upkeep:
     def _tidy(self) -> None:
         self._datapath.writer.chunks.reclaim_if_short()
         if self._balancer.mode and (interface := self._balancer.interface):
-            with contextlib.suppress(LbctlError):  # the interface is going; that is reported
+            with contextlib.suppress(
+                LbctlError, OSError
+            ):  # the interface is going; that is reported
                 if self._datapath.programs.restore_filters(interface):
                     log.warning("the TC filters were taken off %s, and are back", interface.name)
 

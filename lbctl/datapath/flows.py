@@ -18,7 +18,7 @@ from lbctl.kernel.bpf import Map
 
 MIN_BUCKETS = 64
 _FLOWS_A_BUCKET = 2  # of four entries: the slack is what keeps collisions from evicting flows
-_BUCKETS_A_BATCH = 4096
+_BUCKETS_A_BATCH = 1024
 _ROW = struct.Struct("16s16s4sB?2xIII4x")
 _STATES = [state.name.lower() for state in layout.FlowState]
 

@@ -4,6 +4,7 @@ All that can fail is done first, out of sight of packets. What follows is a seri
 stores, ordered so that forwarding is right after each, since the daemon may die at any of them.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Writer:
     def __init__(self, maps: Maps) -> None:
         self._maps = maps
         self.counters = Counters(maps)
+        self.active_at = 0.0  # when it last built a table: a long change is not a hung one
         self._recover()
 
     def _recover(self) -> None:
@@ -128,6 +130,7 @@ class Writer:
     def _stage(
         self, name: str, service: int, plan: ServicePlan, new: bool, hops: Mapping[Address, Hop]
     ) -> _Staged:
+        self.active_at = time.monotonic()
         members = {m.address: self.members.claim(service, m.address) for m in plan.members}
         loops = plan.policy.forward == "direct" and any(hops[address].local for address in members)
         return _Staged(

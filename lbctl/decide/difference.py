@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 
-from lbctl.config.service import Backend, Service
+from lbctl.config.schema import Config
+from lbctl.config.service import Backend, Service, same
+from lbctl.config.values import Section
 from lbctl.placement import maglev
 from lbctl.placement.plan import ServicePlan
+
+_SERVICE_KEYS = Service.model_fields.keys() - {"backends"}
 
 
 def details(old: Service | None, new: Service | None) -> list[str]:
@@ -14,12 +18,46 @@ def details(old: Service | None, new: Service | None) -> list[str]:
         where = f"{_spell(only.vip)} port {_spell(only.port)}"
         found = f", and those of {only.discover}" if only.discover else ""
         return [f"{only.protocol} {where}", f"backends: {len(only.backends)}{found}"]
-    lines = [
-        f"{key}: {_spell(getattr(old, key))} -> {_spell(getattr(new, key))}"
-        for key in Service.model_fields
-        if key != "backends" and getattr(old, key) != getattr(new, key)
-    ]
-    return [*lines, *_backend_details(old, new)]
+    return [*_changed_keys(old, new, but="backends"), *_backend_details(old, new)]
+
+
+def settings(old: Config, new: Config) -> list[str]:
+    """The changes outside the services."""
+    lines = []
+    for table in ("node", "flows", "metrics", "bgp", "fleet"):
+        was, now = getattr(old, table), getattr(new, table)
+        if was and now and was is not now:
+            lines += [f"{table}.{line}" for line in _changed_keys(was, now)]
+        elif was != now:
+            lines.append(f"[{table}] {'added' if now else 'removed'}")
+    return lines
+
+
+def risks(old: Service | None, new: Service | None, reseeded: bool) -> Iterator[str]:
+    """How a change may break flows that the connection table does not have, and so cannot count."""
+    if not old or not new:
+        return
+    rehashed = reseeded or old.table_size != new.table_size
+    if old.second_chance and (rehashed or old.hash != new.hash or not new.second_chance):
+        yield "second chance forgets its past tables, which flows from other balancers may need"
+    shares = [{(b.address, b.weight, b.drain, b.backup) for b in s.backends} for s in (old, new)]
+    rescued = old.second_chance and new.second_chance and not rehashed
+    if old.stateless and not rescued and (rehashed or shares[0] != shares[1]):
+        yield "it is stateless, so the flows of every slot that moves go to another backend"
+
+
+def only_drains(old: Mapping[str, Service], new: Mapping[str, Service]) -> bool:
+    """Whether the change does nothing but drain backends, or end their drains."""
+
+    def undrained(service: Service) -> object:
+        """A discovered backend is drained by listing it."""
+        listed = {(b.address, b.weight, b.backup, b.server_id) for b in service.backends}
+        plain = Backend.model_fields["weight"].default, False, None
+        kept = {each for each in listed if not (service.discover and each[1:] == plain)}
+        return kept, [value for key, value in service if key in _SERVICE_KEYS]
+
+    changed = (name for name in old if not same(old[name], new[name]))
+    return old.keys() == new.keys() and all(undrained(old[n]) == undrained(new[n]) for n in changed)
 
 
 def moved_share(old: ServicePlan | None, new: ServicePlan | None) -> float:
@@ -61,15 +99,24 @@ def _backend_details(old: Service, new: Service) -> Iterator[str]:
         if (was := before.pop(backend.address, None)) is None:
             yield f"backend {backend.address} added"
         elif was is not backend:
-            for key in Backend.model_fields:
-                if (former := getattr(was, key)) != (value := getattr(backend, key)):
-                    yield f"backend {backend.address} {key}: {_spell(former)} -> {_spell(value)}"
+            yield from (f"backend {backend.address} {line}" for line in _changed_keys(was, backend))
     yield from (f"backend {address} removed" for address in before)
+
+
+def _changed_keys(old: Section, new: Section, but: str = "") -> Iterator[str]:
+    for key in type(old).model_fields:
+        if key != but and getattr(old, key) != getattr(new, key):
+            yield f"{key}: {_spell_key(old, key)} -> {_spell_key(new, key)}"
+
+
+def _spell_key(section: Section, key: str) -> str:
+    is_secret = not type(section).model_fields[key].repr
+    return "(hidden)" if is_secret else _spell(getattr(section, key))
 
 
 def _spell(value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_spell, value)) or "none"
-    if fields := getattr(value, "model_fields_set", None):
-        return " ".join(f"{key}={getattr(value, key)}" for key in sorted(fields))
+    if isinstance(value, Section):
+        return " ".join(f"{key}={_spell_key(value, key)}" for key in sorted(value.model_fields_set))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

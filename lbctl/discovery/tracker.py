@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from lbctl.addresses import Address
 from lbctl.config.discovery import Source
 from lbctl.config.schema import Config
-from lbctl.discovery import memory
+from lbctl.config.service import Backend
 from lbctl.discovery.feed import KEPT, Feed
 from lbctl.discovery.found import Found, as_backend, some
 from lbctl.discovery.merge import Merged, Merger, merge
 from lbctl.errors import LbctlError
+from lbctl.stored import Folder
 
 _FIRST_ANSWER_SECONDS = 2
 _RETRY_SECONDS = 2
@@ -24,11 +27,21 @@ _MOST_WARNINGS = 10
 log = logging.getLogger("lbctl")
 
 
+class _SetFile(BaseModel):
+    """A service's last good set, for a start while its source is down."""
+
+    backends: list[Backend]
+
+
 class Tracker:
     def __init__(self, config: Config, adopted: Callable[[str], Iterable[Address]]) -> None:
         """`adopted` gives a service's backends in the data path that the last daemon left."""
-        self._directory = Path(config.node.state_dir, config.node.interface, "discovered")
-        self._saved = memory.load(self._directory)
+        path = Path(config.node.state_dir, config.node.interface, "discovered")
+        self._folder = Folder(path, _SetFile)
+        self._saved = {
+            name: Found.of({each.address: each for each in file.backends}.values())
+            for name, file in self._folder.load_all("its backends are found afresh").items()
+        }
         self._adopted: Callable[[str], Iterable[Address]] | None = adopted
         nothing = replace(config, services={})
         self._live = Merger(nothing, nothing, {})
@@ -132,13 +145,13 @@ class Tracker:
 
     async def _save(self) -> None:
         live = {name: merged.found for name, merged in self._live.services.items()}
-        changed: Mapping[str, Found | None] = {
-            name: live.get(name)
+        changed = {
+            name: _to_file(live[name]) if name in live else None
             for name in live.keys() | self._saved.keys()
             if live.get(name) != self._saved.get(name)
         }
         if changed:
-            await asyncio.to_thread(memory.save, self._directory, changed)
+            await asyncio.to_thread(self._folder.save, changed)
         self._saved = live
 
     async def _try(self, consequence: str, job: Callable[[], Awaitable[None]]) -> None:
@@ -156,6 +169,10 @@ class Tracker:
         if self._logged and not troubles:
             log.info("discovery has recovered", extra={"kind": "discovery"})
         self._logged = troubles
+
+
+def _to_file(found: Found) -> dict[str, object]:
+    return {"backends": [{k: getattr(b, k) for k in b.model_fields_set} for b in found.backends]}
 
 
 def _only_vips(feed: Feed, config: Config) -> bool:

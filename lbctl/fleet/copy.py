@@ -19,24 +19,20 @@ class LocalCopy:
 
     def load(self) -> Revision | None:
         try:
-            head, sizes, body = self.path.read_bytes().split(b"\n", 2)
+            head, sizes, body = files.read(self.path, 2 * revisions.MAX_BODY_BYTES).split(b"\n", 2)
             chunks = [body[a:b] for a, b in pairwise(accumulate(json.loads(sizes), initial=0))]
         except FileNotFoundError:
             return None
         except OSError as error:
             raise LbctlError(f"it cannot be read: {error.strerror}") from None
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise LbctlError("it is damaged") from None
         return Revision.assemble(Head.decode(head), {revisions.name_of(c): c for c in chunks})
 
     def save(self, revision: Revision | None) -> None:
-        try:
-            if revision is None:
-                self.path.unlink(missing_ok=True)
-                return
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise LbctlError(f"cannot write {self.path}: {error.strerror}") from None
+        if revision is None:
+            files.remove(self.path)
+            return
         chunks = revision.chunks.values()
         sizes = json.dumps(list(map(len, chunks))).encode()
         files.write(self.path, b"\n".join([revision.head.encode(), sizes, b"".join(chunks)]))

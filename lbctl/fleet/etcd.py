@@ -25,6 +25,8 @@ MAX_OPERATIONS = 100
 MAX_VALUE_BYTES = 1 << 20
 
 _PAGE = 2000
+# Whoever can write to etcd must not be able to use up a balancer's memory.
+MAX_READ_BYTES, MAX_READ_KEYS = 192 << 20, 500_000
 _ANSWER_SECONDS = 2.0
 _SECONDS_A_BYTE = 5e-6
 _PAUSE_SECONDS = 0.1
@@ -55,6 +57,19 @@ def unchanged(key: str, entry: Entry | None) -> Json:
     """A condition: the key is as it was read, or still absent."""
     revision = str(entry.revision if entry else 0)
     return {"key": key, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+
+
+def require_bounded(entries: Entries) -> None:
+    size = sum(len(key) + len(entry.value) for key, entry in entries.items())
+    if size > MAX_READ_BYTES or len(entries) > MAX_READ_KEYS:
+        raise _too_much()
+
+
+def _too_much() -> Refused:
+    return Refused(
+        f"etcd holds more than the limit of {MAX_READ_BYTES >> 20} MiB or {MAX_READ_KEYS:,} keys "
+        "for one reading; delete what lbctl did not put under fleet.prefix"
+    )
 
 
 def batches(operations: Iterable[Json]) -> Iterator[list[Json]]:
@@ -98,6 +113,7 @@ class Etcd:
             answer = await self._call("kv/txn", {"success": self._rooted(batch)}, patience)
             for each in answer["responses"]:
                 found.update(map(self._entry, each["response_range"].get("kvs", ())))
+            require_bounded(found)
         return found
 
     async def scan(
@@ -109,6 +125,7 @@ class Etcd:
         while True:
             answer = await self._call("kv/range", request, patience)
             found.update(map(self._entry, answer.get("kvs", ())))
+            require_bounded(found)
             revision = int(request.setdefault("revision", answer["header"]["revision"]))
             if not answer.get("more"):
                 return found, revision
@@ -198,7 +215,7 @@ class Etcd:
     async def _ask(self, endpoint: str, path: str, body: str) -> Json:
         seconds = _ANSWER_SECONDS + _SECONDS_A_BYTE * len(body)
         async with self._post(endpoint, path, body, seconds) as response:
-            return _result(response.status, await response.read())
+            return _result(response.status, b"".join([line async for line in _lines(response)]))
 
     @contextlib.asynccontextmanager
     async def _post(
@@ -270,15 +287,17 @@ def _result(status: int, content: bytes) -> Json:
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
     """aiohttp's own reader of lines has a limit that one message can pass."""
-    begun: list[bytes] = []
+    begun = bytearray()
     async for data in response.content.iter_any():
         *ends, rest = data.split(b"\n")
         for end in ends:
-            yield b"".join([*begun, end])
-            begun = []
-        begun.append(rest)
-    if last := b"".join(begun):
-        yield last
+            yield bytes(begun + end)
+            begun.clear()
+        begun += rest
+        if len(begun) > MAX_READ_BYTES // 2:
+            raise _too_much()
+    if begun:
+        yield bytes(begun)
 
 
 def _probe_when_idle(response: aiohttp.ClientResponse) -> None:

@@ -11,13 +11,20 @@ from lbctl.health.target import printable
 # gRPC's codes for: cancelled, unknown, deadline exceeded, internal, unavailable.
 _PASSING = (1, 2, 4, 13, 14)
 _LOGIN_SIGNS = ("invalid auth token", "user name is empty", "revision of auth store is old")
+_GATEWAY_OFF = "etcd must be 3.4 or newer; in its --config-file, set enable-grpc-gateway: true"
+_NO_CLIENT_AUTH = "with --client-cert-auth, etcd's own certificate needs the usage clientAuth too"
 _REMEDIES = {
     "user name is empty": "set fleet.user and fleet.password_file",
     "authentication failed": "check fleet.user and its password",
     "permission denied": "let fleet.user read and write all under fleet.prefix",
     "database space exceeded": "compact and defragment etcd, and disarm its alarm",
     "CommonName": "with etcd's authentication on, use a certificate that has no common name",
-    "Not Found": "etcd must be 3.4 or newer, with enable-grpc-gateway on",
+    "404 page not found": _GATEWAY_OFF,
+    "Not Found": _GATEWAY_OFF,
+    # What 3.4 and 3.5 say when the gateway, which calls etcd with etcd's own certificate, fails.
+    "connection closed": _NO_CLIENT_AUTH,
+    "bad certificate": _NO_CLIENT_AUTH,
+    "learner": "promote it, or take it out of fleet.etcd",
 }
 
 
@@ -50,6 +57,8 @@ def refusal(status: int, answer: object, content: bytes) -> EtcdError:
     message = message.removeprefix("etcdserver: ") + remedy
     if code is None:
         return Unavailable(f"HTTP {status}: {message}", in_doubt=status >= 500)
+    if "learner" in message:  # whatever the code, which differs between releases
+        return Unavailable(message)
     if code in _PASSING and not any(sign in message for sign in _LOGIN_SIGNS):
         return Unavailable(message, in_doubt=message != "no leader")
     return Refused(f"etcd refuses: {message}")

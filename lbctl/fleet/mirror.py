@@ -5,11 +5,13 @@ import contextlib
 import random
 from collections.abc import Callable, Collection
 
-from lbctl.fleet.etcd import Entries, Etcd, Events
+from lbctl.fleet.etcd import Entries, Entry, Etcd, Events, require_bounded
 from lbctl.fleet.failures import EtcdError, Unavailable
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _LAG_SECONDS = 3
+_PORTION_BYTES = 1 << 18
+_MEASURE_EVERY_BYTES = 16 << 20
 
 
 class Mirror:
@@ -23,6 +25,7 @@ class Mirror:
         self.synced = False
         self.trouble: str | None = None
         self.listeners: list[Callable[[Collection[str]], None]] = []  # given the changed keys
+        self._unmeasured = 0  # bytes taken in since the whole was last held to its limit
         self._news = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
 
@@ -66,15 +69,22 @@ class Mirror:
         events: Events = dict.fromkeys(self.entries.keys() - listed.keys())
         events.update((k, entry) for k, entry in listed.items() if self.entries.get(k) != entry)
         async with contextlib.aclosing(self._etcd.watch(self.prefix, revision)) as changes:
-            async for more, self.revision in changes:
-                self.synced, self.trouble = True, None
-                self._absorb(events | more)
-                events = {}
+            async for more, revision in changes:
+                *earlier, last = _portions(events | more)
+                for portion in earlier:
+                    self._absorb(portion)
+                    await asyncio.sleep(0)
+                self.revision, self.synced, self.trouble, events = revision, True, None, {}
+                self._absorb(last)
+                if self._unmeasured > _MEASURE_EVERY_BYTES:
+                    self._unmeasured = 0
+                    require_bounded(self.entries)
 
     def _absorb(self, events: Events) -> None:
         for key, entry in events.items():
             if entry:
                 self.entries[key] = entry
+                self._unmeasured += _cost(key, entry)
             else:
                 self.entries.pop(key, None)
         self._tell(events.keys())
@@ -84,3 +94,20 @@ class Mirror:
             listener(keys)
         self._news.set()
         self._news = asyncio.Event()
+
+
+def _portions(events: Events) -> list[Events]:
+    """At least one. Listeners parse what they are told, and probes need turns in between."""
+    portions: list[Events] = [{}]
+    size = 0
+    for key, entry in events.items():
+        if size > _PORTION_BYTES:
+            portions.append({})
+            size = 0
+        portions[-1][key] = entry
+        size += _cost(key, entry)
+    return portions
+
+
+def _cost(key: str, entry: Entry | None) -> int:
+    return 200 + len(key) + (len(entry.value) if entry else 0)

@@ -9,11 +9,11 @@ import json
 import logging
 import math
 import random
-import time
 from collections.abc import Callable, Collection, Iterator
 
 import xxhash
 
+from lbctl import clock
 from lbctl.fleet import etcd, keys
 from lbctl.fleet.contact import Contact
 from lbctl.fleet.failures import EtcdError
@@ -61,7 +61,7 @@ class Past:
             known = {epoch.recipe: epoch.ended for epoch in self.of(service, history.basis)}
             slack = min(_SAME_END_SECONDS, keep * _SAME_END_SHARE)
             for epoch in history.past:
-                left = epoch.ended + keep - time.time()
+                left = epoch.ended + keep - clock.now()
                 if left > slack and epoch.ended > known.get(epoch.recipe, -math.inf) + slack:
                     lifetime = _SAME_END_SECONDS * math.ceil(1 + left / _SAME_END_SECONDS)
                     due.setdefault(lifetime, []).append(_record(service, history.basis, epoch))
@@ -91,6 +91,7 @@ class Past:
 def _record(service: str, basis: str, epoch: Epoch) -> tuple[str, bytes]:
     digest = xxhash.xxh64_hexdigest(basis.encode() + epoch.recipe.content)
     value = {"version": VERSION, "basis": basis, **epoch.to_json()}
+    value["ended"] = epoch.ended + clock.step()
     return f"{keys.PAST}{service}/{digest}", json.dumps(value, separators=(",", ":")).encode()
 
 
@@ -99,7 +100,9 @@ def _read(key: str, value: bytes) -> tuple[str, Epoch] | None:
         stored = json.loads(value)
         if stored["version"] != VERSION:
             raise ValueError(f"it has version {stored['version']!r}")
-        return str(stored["basis"]), Epoch.from_json(stored)
+        epoch = Epoch.from_json(stored)
+        ended = min(epoch.ended - clock.step(), clock.now())
+        return str(stored["basis"]), epoch._replace(ended=ended)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        log.warning("the past table at %r is passed over: %s", key, error, extra={"kind": "fleet"})
+        log.warning("%.200r is passed over: %.200s", key, error, extra={"kind": "fleet"})
         return None

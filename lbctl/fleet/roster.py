@@ -12,6 +12,7 @@ from lbctl.fleet.mirror import Mirror
 from lbctl.fleet.revisions import Moment, Number, Words
 
 ABOUT = "about"
+MAX_MEMBERS = 1000
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -57,7 +58,7 @@ class Roster:
     def _notice(self, changed: Collection[str]) -> None:
         for name, topic in map(keys.node_and_topic, changed):
             if topic == ABOUT and re.fullmatch(NAME_PATTERN, name):
-                if about := self.read(name, ABOUT, About):
-                    self.members[name] = about
-                else:
+                if not (about := self.read(name, ABOUT, About)):
                     self.members.pop(name, None)
+                elif name in self.members or len(self.members) < MAX_MEMBERS:
+                    self.members[name] = about

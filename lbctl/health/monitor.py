@@ -11,6 +11,7 @@ from lbctl.addresses import Address
 from lbctl.config.check import Check, DnsCheck, GrpcCheck, HttpCheck
 from lbctl.config.service import Service, same
 from lbctl.decide.health import Standing
+from lbctl.health.pacer import Pacer
 from lbctl.health.stalls import StallMeter
 from lbctl.health.target import Target
 from lbctl.health.watch import Subject, Surroundings, Watch
@@ -34,7 +35,7 @@ class Monitor:
         self._on_change, self._remembered = on_change, remembered
         self._stalls = StallMeter()
         commands = asyncio.Semaphore(_COMMANDS_AT_ONCE)
-        self._around = Surroundings(aim, self._report, self._stalls, commands)
+        self._around = Surroundings(aim, self._report, self._stalls, commands, Pacer())
         self._watches: dict[Subject, Watch] = {}
         self._services: Mapping[str, Service] = {}
         self._obstacles_logged: dict[str, float] = {}

@@ -1,6 +1,7 @@
 """Probes one backend with one check, again and again."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import random
@@ -13,6 +14,7 @@ from lbctl.addresses import Address, Protocol
 from lbctl.config.check import Check
 from lbctl.decide import health
 from lbctl.decide.health import Standing
+from lbctl.health.pacer import Pacer
 from lbctl.health.probes import probe
 from lbctl.health.stalls import StallMeter
 from lbctl.health.target import Inconclusive, Target, Unhealthy
@@ -21,6 +23,7 @@ from lbctl.placement.plan import Forward
 VIPS_A_ROUND = 4
 _FIRST_PROBES_A_SECOND = 2000
 _GRID_SECONDS = 0.01
+_NO_LIMIT = contextlib.nullcontext()
 
 log = logging.getLogger("lbctl")
 
@@ -43,6 +46,7 @@ class Surroundings:
     report: Callable[["Watch", Standing, float], None]  # the standing before, and the seconds taken
     stalls: StallMeter
     commands: asyncio.Semaphore
+    pacer: Pacer
 
 
 class Watch:
@@ -125,9 +129,7 @@ class Watch:
     async def _probe(self, vip: Address) -> str | Exception:
         check, around = self.subject.check, self._around
         try:
-            if check.type != "command":
-                return await self._probe_fairly(around.aim(self, vip))
-            async with around.commands:
+            async with around.commands if check.type == "command" else _NO_LIMIT, around.pacer:
                 return await self._probe_fairly(around.aim(self, vip))
         except (Unhealthy, Inconclusive) as setback:
             return setback.with_traceback(None)  # which would keep the probe's frames in a cycle

@@ -17,9 +17,8 @@ class Epoch(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Any) -> "Epoch":
-        return cls(
-            Recipe.from_json(stored["weights"]), float(stored["ended"]), float(stored["served"])
-        )
+        recipe = Recipe.from_json(stored["weights"])
+        return cls(recipe, _seconds(stored["ended"]), _seconds(stored["served"]))
 
     def to_json(self) -> dict[str, object]:
         return {"weights": self.recipe.to_json(), "ended": self.ended, "served": self.served}
@@ -44,11 +43,16 @@ class History:
             map(Recipe.from_json, stored["current"]),
             map(Epoch.from_json, stored["past"]),
         )
-        return cls(str(stored["basis"]), tuple(current), float(stored["since"]), tuple(past))
+        return cls(str(stored["basis"]), tuple(current), _seconds(stored["since"]), tuple(past))
 
     def to_json(self) -> dict[str, object]:
         current, past = [r.to_json() for r in self.current], [e.to_json() for e in self.past]
         return {"basis": self.basis, "current": current, "since": self.since, "past": past}
+
+    def shifted(self, seconds: float) -> "History":
+        """The same by a clock that is so far ahead."""
+        past = tuple(each._replace(ended=each.ended + seconds) for each in self.past)
+        return replace(self, since=self.since + seconds, past=past)
 
     def followed_by(self, fresh: "History", keep: float) -> "History":
         """`fresh` is the present, and has no past."""
@@ -74,6 +78,12 @@ class History:
     def recipes(self) -> tuple[Recipe, ...]:
         """Where there is one table, it need not be among its own predecessors."""
         return tuple(each.recipe for each in self.past if (each.recipe,) != self.current)
+
+
+def _seconds(stored: float) -> float:
+    if not 0 <= stored < 1e11:
+        raise ValueError("a time is out of range")
+    return float(stored)
 
 
 def _ended(epoch: Epoch) -> float:

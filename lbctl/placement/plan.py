@@ -42,6 +42,10 @@ class Policy(NamedTuple):
     new_flow_limit: int | None = None
     quic: QuicPlan | None = None
 
+    def access_of(self, client: Address) -> int:
+        """See `enum access`; zero is allowed."""
+        return self.access[client.version == 6][int(client)] if self.access else 0
+
 
 @dataclass(frozen=True)
 class ServicePlan:

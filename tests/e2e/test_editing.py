@@ -85,6 +85,39 @@ def test_drain_waits_for_the_flows(site):
     assert output.read_text().endswith(": 0 flows left\n")
 
 
+def test_an_edit_says_what_it_costs_in_flows_and_a_table_too_small_needs_force(site):
+    one, two = site.add_backend(), site.add_backend()
+    balancer = start(site, [one.ipv4, two.ipv4])
+    held = [site.client.connect(VIP4) for _ in range(300)]
+    owners = [connection.backend() for connection in held]
+    original = balancer.config.read_text()
+
+    def dry_run(old, new):
+        balancer.config.write_text(original.replace(old, new))
+        return balancer.report("reload", "--dry-run")
+
+    for old, new, lost in (
+        (f'"{one.ipv4}", ', "", owners.count("be1")),
+        (f'"{one.ipv4}"', f'{{ address = "{one.ipv4}", drain = true }}', 0),
+        ("port = 80", "port = 81", 300),
+        ("port = 80", 'port = 80\ndeny = "198.51.100.0/24"', 300),
+        ("port = 80", 'port = 80\ndeny = "10.0.0.0/8"', 0),
+        ("service.web", "service.www", 0),
+    ):
+        assert sum(change["flows"] for change in dry_run(old, new)["changes"]) == lost, new
+    outcome = dry_run("16384", "128")
+    assert outcome["settings"] == ["flows.capacity: 16384 -> 128"]
+    assert "open flows" in outcome["warnings"][0]
+    assert outcome["warnings"][0] + "; if that is meant, add --force" in refused(balancer, "reload")
+    balancer.stop_daemon()
+    assert "--force" in refused(balancer, "run")
+    balancer.start_daemon("--force")
+    assert outcome["warnings"][0] in balancer.log()
+    assert [connection.backend() for connection in held] == owners  # no slot has moved
+    wait_for(lambda: "table is full" in balancer.lbctl("status").stdout, "the warning")
+    assert "this ends or may move: " in balancer.lbctl("backend", "remove", "web", one.ipv4).stdout
+
+
 def test_concurrent_edits_are_all_kept(site):
     balancer = start(site, ["10.0.1.1"])
     with ThreadPoolExecutor(8) as pool:
@@ -151,3 +184,10 @@ def test_only_root_and_the_group_may_use_the_api(site):
     assert "only root" in as_user(
         balancer, [adm], lambda api: api.stream("capture", verdict="passed")
     )
+    for values in ({"check": {"type": "https", "ca_file": "/etc/shadow"}}, {"vip": balancer.ipv4}):
+        assert "only root" in as_user(
+            balancer, [adm], lambda a, v=values: a.set_service("web", **v)
+        )
+    planting = service("web", ["10.0.1.3"]) + '["\\u0066leet"]\netcd = "http://127.0.0.1"\n'
+    assert "10.0.1.3 added" in as_user(balancer, [adm], lambda api: api.apply(planting))
+    assert "etcd" not in balancer.config.read_text()

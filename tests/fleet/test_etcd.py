@@ -14,6 +14,7 @@ from lbctl.fleet.ledger import Ledger
 from lbctl.fleet.mirror import Mirror
 from lbctl.fleet.revisions import Head, Revision
 from lbctl.lab.etcd import Etcd
+from lbctl.lab.host import wait_for
 from tests.fleet.helpers import shared_site
 
 PASSWORD = "open sesame"
@@ -75,6 +76,34 @@ def run(lab, scenario, **changes):
         return asyncio.run(main())
 
 
+def failure(lab, **changes):
+    with pytest.raises(EtcdError) as caught:
+        run(lab, lambda client: client.get(["x"]), **changes)
+    return str(caught.value)
+
+
+@contextlib.contextmanager
+def lone_etcd(lab, files, usages):
+    """Another etcd, with certificates from the authority in `files`. Yields a client's settings."""
+    (member,), leaf = lab.cluster.members, "basicConstraints=CA:FALSE"
+    names = f"subjectAltName=IP:{member.ipv4}"
+    certify(files, "server", "/O=etcd", leaf, names, f"extendedKeyUsage={usages}")
+    certify(files, "client", "/O=balancers", leaf)
+    url = f"https://{member.ipv4}:2579"
+    process = member.start(
+        *("lone.log", "etcd", "--data-dir", files / "data", "--listen-client-urls", url),
+        *("--advertise-client-urls", url, "--listen-peer-urls", "http://127.0.0.1:2580"),
+        *("--cert-file", files / "server.pem", "--key-file", files / "server.key"),
+        *("--client-cert-auth", "--trusted-ca-file", files / "ca.pem"),
+    )
+    paths = {"ca_file": "ca.pem", "cert_file": "client.pem", "key_file": "client.key"}
+    yield (
+        dict.fromkeys(lab.settings) | {k: str(files / v) for k, v in paths.items()} | {"etcd": url}
+    )
+    process.kill()
+    process.wait()
+
+
 def revision(number, text):
     chunks = {revisions.name_of(chunk): chunk for chunk in revisions.cut({"web": text})}
     words = dict.fromkeys(("id", "user", "node", "summary"), text[:8])
@@ -105,6 +134,68 @@ def test_a_certificate_with_a_common_name_is_explained(lab):
     named = {"cert_file": f"{lab.files}/named.pem", "key_file": f"{lab.files}/named.key"}
     with pytest.raises(EtcdError, match="no common name"):
         run(lab, lambda client: client.get(["x"]), **named)
+
+
+def test_an_intermediate_is_an_authority_as_it_is_for_etcdctl(lab):
+    (files := lab.files / "chain").mkdir()
+    certify(files, "ca", "/CN=root")
+    certify(files, "middle", "/CN=middle", "basicConstraints=CA:TRUE")
+    for suffix in ("pem", "key"):
+        (files / f"middle.{suffix}").replace(files / f"ca.{suffix}")
+    with lone_etcd(lab, files, "serverAuth,clientAuth") as settings:
+        assert run(lab, lambda client: client.get(["x"], patience=20), **settings) == {}
+
+
+def test_a_server_certificate_that_the_gateway_cannot_use_is_explained(lab):
+    (files := lab.files / "usage").mkdir()
+    certify(files, "ca", "/CN=root")
+    with lone_etcd(lab, files, "serverAuth") as settings:
+        wait_for(lambda: "usage clientAuth" in failure(lab, **settings), "the remedy")
+
+
+def test_a_gateway_that_is_off_is_explained(lab):
+    url, (member,) = f"http://{lab.cluster.members[0].ipv4}:2479", lab.cluster.members
+    (file := lab.files / "etcd.yml").write_text(
+        f"data-dir: /run/off\nlisten-client-urls: {url}\nadvertise-client-urls: {url}\n"
+        "listen-peer-urls: http://127.0.0.1:2480\nenable-grpc-gateway: false\n"
+    )
+    member.start("off.log", "etcd", "--config-file", file)
+    plain = dict.fromkeys(lab.settings) | {"etcd": url}
+    wait_for(lambda: "enable-grpc-gateway: true" in failure(lab, **plain), "the remedy")
+
+
+def test_a_learner_in_the_list_is_passed_over():
+    with shared_site() as site:
+        cluster = Etcd(site, size=2)
+        voter, learner = cluster.members
+        cluster.members, learner.options = [voter], (*voter.options, "--initial-cluster-state")
+        voter.options = ("--initial-cluster", f"{voter.name}={voter.peer_url}")
+        cluster.start()
+        cluster.ctl("member", "add", learner.name, "--learner", "--peer-urls", learner.peer_url)
+        learner.options += ("existing",)
+        learner.launch()
+        lab = SimpleNamespace(site=site, settings={"etcd": [learner.url, voter.url]})
+        wait_for(lambda: "promote it" in failure(lab, etcd=learner.url), "the learner")
+
+        async def scenario(client):
+            client.endpoint = learner.url
+            return await client.get(["x"]), client.endpoint
+
+        assert run(lab, scenario) == ({}, voter.url)
+
+
+def test_a_mirror_refuses_more_than_it_may_hold(lab, monkeypatch):
+    monkeypatch.setattr(etcd, "MAX_READ_KEYS", 50)
+
+    async def scenario(client):
+        await client.transact([etcd.put(f"m/{n}", b"x") for n in range(60)])
+        mirror = Mirror(client, "m/")
+        following = asyncio.create_task(mirror.run())
+        assert await mirror.until(lambda: "more than the limit" in str(mirror.trouble), 20)
+        following.cancel()
+        return mirror.entries
+
+    assert run(lab, scenario, prefix="/site/many") == {}
 
 
 def test_a_mirror_outlives_a_restart_that_voids_the_token_and_a_compaction(lab):
