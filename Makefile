@@ -33,6 +33,7 @@ test-quick: $(VENV)/tools
 
 # The same tests with the lowest version that each dependency may have, and then with the newest
 # Python and etcd 3.5. Unless NEWEST_PYTHON names one, micromamba takes it from conda-forge.
+# The released commit does not run on that build, which has no os.pidfd_open.
 test-versions: test-packages $(NEWEST_PYTHON) build/etcd/usr/bin/etcd
 	scripts/lowest-versions > build/lowest.txt
 	$(PYTHON) -m venv --clear build/lowest
@@ -40,7 +41,8 @@ test-versions: test-packages $(NEWEST_PYTHON) build/etcd/usr/bin/etcd
 	build/lowest/bin/pytest $(HOST_TESTS)
 	$(NEWEST_PYTHON) -m venv --clear build/newest
 	build/newest/bin/pip install --quiet --editable '.[dev]'
-	PATH=$(CURDIR)/build/etcd/usr/bin:$$PATH build/newest/bin/pytest $(HOST_TESTS)
+	PATH=$(CURDIR)/build/etcd/usr/bin:$$PATH build/newest/bin/pytest $(HOST_TESTS) \
+		--ignore tests/release
 
 build/python/bin/python:
 	micromamba create --quiet --yes --prefix $(CURDIR)/build/python --channel conda-forge python

@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
+from lbctl import libc
 from lbctl.errors import LbctlError
 
 T = TypeVar("T")
@@ -130,7 +131,7 @@ def _sync_directory(path: Path) -> None:
 
 def _exchange(one: Path, other: Path) -> bool:
     """False if the file system cannot."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    rename = getattr(libc.LIBRARY, "renameat2", None)
     if rename is None:
         return False
     if rename(_CURRENT_DIRECTORY, bytes(one), _CURRENT_DIRECTORY, bytes(other), _EXCHANGE) == 0:

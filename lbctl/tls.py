@@ -6,6 +6,8 @@ import ssl
 from collections.abc import Iterator
 from functools import lru_cache
 
+from lbctl import libc
+
 
 @lru_cache(maxsize=64)
 def client_context(
@@ -36,6 +38,6 @@ def client_context(
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
     """ssl takes a key only from a file, and this one must not touch a disk."""
-    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
+    with os.fdopen(libc.memfd_create("pem"), "wb", buffering=0) as file:
         file.write(content)
         yield f"/proc/self/fd/{file.fileno()}"

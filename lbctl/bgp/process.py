@@ -12,6 +12,8 @@ import struct
 from pathlib import Path
 from typing import Self
 
+from lbctl import libc
+
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -36,7 +38,7 @@ def lock_holder(path: Path) -> int | None:
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        self._handle = os.pidfd_open(pid)
+        self._handle = libc.pidfd_open(pid)
 
     @classmethod
     def holding(cls, lock: Path) -> Self | None:
@@ -53,7 +55,7 @@ class Process:
 
     def send(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._handle, number)
+            libc.pidfd_send_signal(self._handle, number)
 
     async def ends_within(self, seconds: float) -> bool:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()

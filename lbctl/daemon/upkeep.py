@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import ctypes
 import logging
 import time
 from array import array
 
-from lbctl import caches
+from lbctl import caches, libc
 from lbctl.api.types import Rates
 from lbctl.daemon import systemd
 from lbctl.daemon.balancer import Balancer
@@ -23,7 +22,6 @@ _SWEEP_SECONDS = 30
 _HUNG_SECONDS = 60
 _REPORTS_A_BEAT = 256
 
-_LIBC = ctypes.CDLL(None)
 
 log = logging.getLogger("lbctl")
 
@@ -161,5 +159,5 @@ class Upkeep:
 
 def _return_free_memory() -> None:
     """glibc keeps each thread's peak otherwise."""
-    if trim := getattr(_LIBC, "malloc_trim", None):
+    if trim := getattr(libc.LIBRARY, "malloc_trim", None):
         trim(0)

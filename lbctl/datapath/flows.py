@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from lbctl import native
+from lbctl import libc, native
 from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Flow, Protocol, pad
 from lbctl.datapath import layout
 from lbctl.datapath.maps import Maps
@@ -22,7 +22,7 @@ _BUCKETS_A_BATCH = 1024
 _ROW = struct.Struct("16s16s4sB?2xIII4x")
 _STATES = [state.name.lower() for state in layout.FlowState]
 
-_CLOCK_GETTIME = c.cast(c.CDLL(None).clock_gettime, c.c_void_p)
+_CLOCK_GETTIME = c.cast(libc.LIBRARY.clock_gettime, c.c_void_p)
 _JIFFY_NANOSECONDS = 10_000_000  # at the most
 _PROMPT_NANOSECONDS = 200_000_000
 

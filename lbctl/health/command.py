@@ -7,6 +7,7 @@ import signal
 import subprocess
 from collections.abc import Iterator
 
+from lbctl import libc
 from lbctl.config.check import CommandCheck
 from lbctl.health.target import Inconclusive, Target, Unhealthy, is_local, printable
 
@@ -26,7 +27,7 @@ async def probe_command(check: CommandCheck, target: Target) -> str:
                 output.extend(data[: _KEPT_BYTES - len(output)])
 
         os.set_blocking(pipe, False)
-        exit_notice = os.pidfd_open(process.pid)
+        exit_notice = libc.pidfd_open(process.pid)
         cleanup.callback(os.close, exit_notice)
         for descriptor, callback in ((pipe, read), (exit_notice, ended.set)):
             loop.add_reader(descriptor, callback)

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from lbctl import libc
 from lbctl.errors import LbctlError
 from lbctl.kernel.bpf import Handle, Map, MapType, Shape
 
 BPF_ROOT = Path("/sys/fs/bpf")
-_LIBC = ctypes.CDLL(None)
 ROLES = ("balancer", "agent")  # in the order that a packet meets them
 _HOOK_WAIT_SECONDS = 20
 _CAP_NET_ADMIN, _CAP_SYS_ADMIN, _CAP_PERFMON, _CAP_BPF = (1 << n for n in (12, 21, 38, 39))
@@ -48,7 +48,7 @@ def partner(path: Path) -> Path:
 def prepare(path: Path) -> None:
     """Creates the directory, and first mounts the BPF file system if nothing has."""
     if path.is_relative_to(BPF_ROOT) and not _is_bpffs(BPF_ROOT):
-        _LIBC.mount(b"bpf", bytes(BPF_ROOT), b"bpf", ctypes.c_ulong(0), b"mode=700")
+        libc.LIBRARY.mount(b"bpf", bytes(BPF_ROOT), b"bpf", ctypes.c_ulong(0), b"mode=700")
     if not _is_bpffs(next(each for each in (path, *path.parents) if each.exists())):
         raise LbctlError(
             f"{path} is not on a BPF file system; run: mount -t bpf bpf {BPF_ROOT}, "
@@ -107,5 +107,5 @@ def load_json(path: Path) -> dict[str, Any] | None:
 
 def _is_bpffs(path: Path) -> bool:
     statfs = ctypes.create_string_buffer(256)  # f_type comes first
-    _LIBC.statfs(bytes(path), statfs)
+    libc.LIBRARY.statfs(bytes(path), statfs)
     return statfs.raw[:4] == (0xCAFE4A11).to_bytes(4, "little")

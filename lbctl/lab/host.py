@@ -4,7 +4,6 @@ Nothing of it is visible to the machine, and it vanishes with its last process.
 """
 
 import contextlib
-import ctypes
 import os
 import shlex
 import signal
@@ -15,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lbctl import libc
 from lbctl.errors import LbctlError
 
 T = TypeVar("T")
@@ -157,5 +157,4 @@ class Host:
 
 
 def _join(namespace: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).setns(namespace, _NEW_NET):
-        raise OSError(ctypes.get_errno(), "setns failed")
+    libc.checked(libc.LIBRARY.setns(namespace, _NEW_NET))

@@ -30,6 +30,8 @@ def packets_by_backend(new_rig, capacity, threads):
 @pytest.mark.bulk
 def test_no_race_misdirects_a_packet_or_loses_a_count(new_rig):
     raced, events = packets_by_backend(new_rig, 128, threads=2)
-    assert events["unconfirmed_flow_evicted"] > 100_000 and events["flow_hit"] > 10_000
+    # Whether a new flow evicts another or finds no room depends on how the threads are scheduled.
+    assert events["unconfirmed_flow_evicted"] + events["flow_table_full"] > 100_000
+    assert events["unconfirmed_flow_evicted"] > 0 and events["flow_hit"] > 10_000
     assert raced == packets_by_backend(new_rig, 65536, threads=1)[0]
     assert sum(raced[::2]) == 2_000_000
