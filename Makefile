@@ -81,7 +81,7 @@ format: $(VENV)/tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(C_FILES)
-	$(BIN)/python -m lbctl.daemon.openapi > docs/openapi.json
+	$(BIN)/python -m lbctl.server.openapi > docs/openapi.json
 	$(BIN)/python -m tests.reference > docs/commands.md
 
 # Where Python may not cache it, as in the VM, each command would compile the package anew.

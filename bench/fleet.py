@@ -13,9 +13,9 @@ from bench import runner, traffic
 from lbctl import __version__
 from lbctl.api.types import Event
 from lbctl.config.fleet import Fleet
-from lbctl.fleet.checkers import Ring
-from lbctl.fleet.contact import Contact
-from lbctl.fleet.roster import ABOUT, About
+from lbctl.fleet.roster import REPORT, NodeReport
+from lbctl.fleet.session import Session
+from lbctl.fleet.voters import Ring
 from lbctl.lab.etcd import Etcd
 from lbctl.lab.fleet import start_together, wait_for_agreement
 from lbctl.lab.host import wait_for
@@ -148,11 +148,11 @@ def hundred(site: Site) -> Figures:
 async def _hundred(etcd: Etcd) -> Figures:
     urls = [member.url for member in etcd.members]
     tables = (Fleet.model_validate({"etcd": urls, "name": f"lb{n}"}) for n in range(100))
-    contacts = [Contact(table, None) for table in tables]
-    jobs = [asyncio.create_task(part.run()) for c in contacts for part in (c.mirror, c.presence)]
+    sessions = [Session(table, None) for table in tables]
+    jobs = [asyncio.create_task(part.run()) for c in sessions for part in (c.mirror, c.presence)]
 
     async def report(revision: int) -> None:
-        about = About(
+        about = NodeReport(
             identity="",
             release=__version__,
             started=time.time(),
@@ -161,16 +161,16 @@ async def _hundred(etcd: Etcd) -> Figures:
             hash_seed=0,
             bgp="announcing",
             drained=False,
-            blind=False,
-            obstacle=None,
-            trouble=None,
+            isolated=False,
+            node_problem=None,
+            revision_problem=None,
         )
-        for contact in contacts:
-            contact.publish(ABOUT, about)
+        for session in sessions:
+            session.publish(REPORT, about)
         async with asyncio.timeout(120):
             while any(
-                sum(each.revision == revision for each in contact.roster.members.values()) < 100
-                for contact in contacts
+                sum(each.revision == revision for each in session.roster.nodes.values()) < 100
+                for session in sessions
             ):
                 await asyncio.sleep(0.05)
 
@@ -184,7 +184,7 @@ async def _hundred(etcd: Etcd) -> Figures:
     for job in jobs:
         job.cancel()
     await asyncio.wait(jobs)
-    await asyncio.gather(*(contact.etcd.aclose() for contact in contacts))
+    await asyncio.gather(*(session.etcd.aclose() for session in sessions))
     return figures
 
 

@@ -148,15 +148,15 @@ static bool is_hashed_to(const struct flow_view *view, const struct survey *surv
 {
 	u32 service = view->state->members[id].service % SERVICE_IDS;
 	u32 features = READ_ONCE(view->state->features[service]);
-	u32 place = READ_ONCE(view->state->tables[service]);
-	const struct chunk *chunk = survey->chunks[place / (CHUNK_BYTES / TABLE_ALIGNMENT)];
+	u32 offset = READ_ONCE(view->state->tables[service]);
+	const struct chunk *chunk = survey->chunks[offset / (CHUNK_BYTES / TABLE_ALIGNMENT)];
 
-	if (!place || !chunk || features & FEATURE_STEERING)
+	if (!offset || !chunk || features & FEATURE_STEERING)
 		return false;
 	u32 hash = hash_in_mode(*flow, features & FEATURE_HASH_SOURCE, features & FEATURE_HASH_PORT,
-	                        table_at(chunk, place)->seed);
+	                        table_at(chunk, offset)->seed);
 
-	return member_for_hash(chunk, place, hash) == id;
+	return member_for_hash(chunk, offset, hash) == id;
 }
 
 static void survey_entry(const struct flow_view *view, u32 index, int way,

@@ -2,10 +2,11 @@
 // by the link that it came from. What it leaves goes to shortcuts.h, and from there to general.h.
 #include "shortcuts.h"
 
-// Not an action. The member's ID is taken off it, if that is known.
+// Not an XDP action: the packet goes on to the shortcuts.
 #define NOT_COMMON (-1)
 
-INLINE int balance_common(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
+// With NOT_COMMON it may set `known` to the flow's member, which spares a second look-up.
+INLINE int balance_common(struct xdp_md *ctx, void *frame, void *end, bool ipv6, u32 *known)
 {
 	struct plain_packet packet = {.flow.ipv6 = ipv6};
 
@@ -13,8 +14,8 @@ INLINE int balance_common(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	             packet.tcp_flags & (TCP_SYN | TCP_FIN | TCP_RST) ||
 	             !(state.busy_ports[packet.flow.ports >> 16] & packet.flow.protocol)))
 		return NOT_COMMON;
-	u64 detail = glance_at_flow(&packet.flow);
-	if (unlikely(!is_vouched_for(detail, packet.flow.protocol)))
+	u64 detail = lookup_first_bucket(&packet.flow);
+	if (unlikely(!is_recent(detail, packet.flow.protocol)))
 		return NOT_COMMON;
 
 	u32 id = entry_member(detail);
@@ -27,19 +28,22 @@ INLINE int balance_common(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 	if (!service || features & FEATURE_QUIC)
 		return NOT_COMMON;
 	count_event(EVENT_FLOW_HIT);
-	if ((features & ~FEATURE_ACCESS) == FEATURE_HISTORY)
-		return NOT_COMMON - id;
+	if ((features & ~FEATURE_ACCESS) == FEATURE_HISTORY) {
+		*known = id;
+		return NOT_COMMON;
+	}
 	return balance_any(ctx, ipv6 ? PLAIN_IPV6 : PLAIN_IPV4, service, id);
 }
 
 INLINE int balance_family(struct xdp_md *ctx, void *frame, void *end, bool ipv6)
 {
-	int action = balance_common(ctx, frame, end, ipv6);
+	u32 known = 0;
+	int action = balance_common(ctx, frame, end, ipv6, &known);
 
 	if (likely(action > NOT_COMMON))
 		return action;
 	FORGET_LOADS(); // or the common path would keep the packet's fields for what follows
-	return balance_plain(ctx, ipv6, NOT_COMMON - action);
+	return balance_plain(ctx, ipv6, known);
 }
 
 SEC("xdp.frags")

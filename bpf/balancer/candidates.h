@@ -44,16 +44,16 @@ struct row {
 
 INLINE struct row row_of(const struct decision *decision)
 {
-	u32 place = READ_ONCE(policy_of(decision->service)->history);
-	struct row row = {chunk_of(place)};
+	u32 offset = READ_ONCE(policy_of(decision->service)->history);
+	struct row row = {chunk_of(offset)};
 
 	if (!row.chunk)
 		return row;
-	const struct history *history = in_chunk(row.chunk, place * TABLE_ALIGNMENT);
+	const struct history *history = in_chunk(row.chunk, offset * TABLE_ALIGNMENT);
 	u32 slot = slot_of(maglev_hash(decision, history->header.seed), history->slots);
 
 	row.depth = history->depth;
-	row.ids = place * TABLE_ALIGNMENT + sizeof(*history);
+	row.ids = offset * TABLE_ALIGNMENT + sizeof(*history);
 	row.indices = row.ids + history->owners * sizeof(u32) + slot * row.depth * sizeof(u16);
 	return row;
 }

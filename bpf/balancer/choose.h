@@ -3,10 +3,10 @@
 #pragma once
 
 #include "flood.h"
+#include "flow_lookup.h"
 #include "maglev.h"
 #include "protect.h"
 #include "quic.h"
-#include "recall.h"
 
 INLINE void remember_flow(struct decision *decision, struct counters *count)
 {
@@ -92,7 +92,7 @@ INLINE enum verdict choose_member(struct xdp_md *ctx, const struct ip_packet *pa
 
 	if (decision->icmp_error) { // its sender is a router, which no list is about
 		decision->member =
-		        (unknown ? 0 : recall_member(decision)) ?: maglev_member_apart(decision);
+		        (unknown ? 0 : lookup_member(decision)) ?: maglev_member_apart(decision);
 		return decision->member ? VERDICT_FORWARDED : VERDICT_DROP_NO_BACKEND;
 	}
 	enum access access = features & FEATURE_ACCESS ? access_of(decision) : ACCESS_ALLOWED;
@@ -105,7 +105,7 @@ INLINE enum verdict choose_member(struct xdp_md *ctx, const struct ip_packet *pa
 		count->events[named ? EVENT_QUIC_ROUTED : EVENT_QUIC_UNROUTABLE]++;
 
 	// A named flow gets its entry too, for ICMP errors to follow and for a drain to wait on.
-	decision->member = unknown ? 0 : recall_member(decision);
+	decision->member = unknown ? 0 : lookup_member(decision);
 	if (!decision->member || (named && named != decision->member))
 		return place_flow(decision, named, count);
 	count->events[EVENT_FLOW_HIT]++;

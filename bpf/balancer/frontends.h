@@ -1,7 +1,7 @@
 // Finds the service behind an address, in an open-addressed index that the daemon builds.
 #pragma once
 
-#include "chunks.h"
+#include "arena.h"
 
 INLINE u32 frontend_selector(bool ipv6, u8 protocol, u16 port)
 {

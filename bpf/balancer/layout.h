@@ -122,9 +122,9 @@ struct member {
 
 // A Maglev table's header. `members` member IDs (u32) follow it, then the slots, each an index
 // into those IDs: a u8 for up to NARROW_MEMBERS, so that more tables stay in the cache, or else a
-// u16. A table is never changed: a new one takes its place.
+// u16. A table is never changed: a new one replaces it.
 //
-// Whatever else lives in the chunks has this header too, with no slots, and its length in 32-bit
+// Whatever else lives in the arena has this header too, with no slots, and its length in 32-bit
 // words as `members`.
 struct table {
 	u64 seed;
@@ -143,7 +143,7 @@ struct history {
 	u32 unused;
 };
 
-// The frontends that have a prefix or a range of ports. Each field is a place in the chunks.
+// The frontends that have a prefix or a range of ports. Each field is an offset in the arena.
 struct ranges {
 	u32 addresses[2]; // by family: spans that give an address its class
 	u32 ports;        // spans that give a class, protocol and port their service
@@ -174,7 +174,7 @@ enum access {
 	ACCESS_UNLISTED,
 };
 
-// What a service's features need. The u32 are places in the chunks, or zero.
+// What a service's features need. The u32 are offsets in the arena, or zero.
 struct policy {
 	u32 access[2];   // by family: spans of enum access
 	u32 steering[2]; // by family: spans of indices into `subsets`, plus one
@@ -212,7 +212,7 @@ struct settings {
 	u64 handover_cookie;
 	u64 ifindex;
 	u32 stamp_slack;      // the low bits of a stamp that the common path lets go stale
-	u32 distrusted_stamp; // see is_vouched_for(); plus one, or zero
+	u32 distrusted_stamp; // see is_recent(); plus one, or zero
 };
 
 // Zero matches anything, in all but `verdicts`.

@@ -1,7 +1,7 @@
 // Looks a flow up in its service's Maglev table.
 #pragma once
 
-#include "chunks.h"
+#include "arena.h"
 #include "decision.h"
 
 #define HASH_FEATURES (FEATURE_HASH_SOURCE | FEATURE_HASH_PORT)
@@ -23,11 +23,11 @@ INLINE u32 table_for(struct decision *decision)
 		const struct policy *policy = policy_of(decision->service);
 		u32 subset = look_up_address(policy->steering, &decision->flow.client,
 		                             decision->flow.ipv6);
-		u32 place = subset ? READ_ONCE(policy->subsets[bounded(subset - 1, SUBSETS)]) : 0;
+		u32 offset = subset ? READ_ONCE(policy->subsets[bounded(subset - 1, SUBSETS)]) : 0;
 
-		decision->steering = !subset ? UNSTEERED : place ? STEERED : FELL_BACK;
-		if (place)
-			return place;
+		decision->steering = !subset ? UNSTEERED : offset ? STEERED : FELL_BACK;
+		if (offset)
+			return offset;
 	}
 	return READ_ONCE(state.tables[bounded(decision->service, SERVICE_IDS)]);
 }
@@ -35,12 +35,12 @@ INLINE u32 table_for(struct decision *decision)
 // Returns the member that the table names, or zero if the service has no backend to offer.
 INLINE u32 maglev_member(struct decision *decision)
 {
-	u32 place = table_for(decision);
-	const struct chunk *chunk = chunk_of(place);
+	u32 offset = table_for(decision);
+	const struct chunk *chunk = chunk_of(offset);
 
 	if (!chunk)
 		return 0;
-	return member_for_hash(chunk, place, maglev_hash(decision, table_at(chunk, place)->seed));
+	return member_for_hash(chunk, offset, maglev_hash(decision, table_at(chunk, offset)->seed));
 }
 
 // One copy, for the callers that are in no hurry.

@@ -1,7 +1,7 @@
 // A service's defences: lists of clients, and a limit on new flows.
 #pragma once
 
-#include "chunks.h"
+#include "arena.h"
 #include "decision.h"
 
 #define BURST_NANOSECONDS 1000000000ULL

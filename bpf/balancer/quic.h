@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../common/parse.h"
-#include "chunks.h"
+#include "arena.h"
 
 #define QUIC_LONG_HEADER 0x80
 #define QUIC_VERSION_2 swap32(0x6b3343cf)

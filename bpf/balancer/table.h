@@ -4,9 +4,9 @@
 #include "layout.h"
 #include "xxh64.h"
 
-INLINE const void *in_chunk(const struct chunk *chunk, u32 offset)
+INLINE const void *in_chunk(const struct chunk *chunk, u32 byte)
 {
-	return chunk->bytes + bounded(offset, CHUNK_BYTES);
+	return chunk->bytes + bounded(byte, CHUNK_BYTES);
 }
 
 INLINE u32 slot_of(u32 hash, u32 slots)
@@ -24,16 +24,16 @@ INLINE u32 hash_in_mode(struct flow flow, bool by_source, bool by_port, u64 seed
 	return xxh64_flow(&flow, seed) >> 32;
 }
 
-INLINE const struct table *table_at(const struct chunk *chunk, u32 place)
+INLINE const struct table *table_at(const struct chunk *chunk, u32 offset)
 {
-	return in_chunk(chunk, place * TABLE_ALIGNMENT);
+	return in_chunk(chunk, offset * TABLE_ALIGNMENT);
 }
 
-INLINE u32 member_for_hash(const struct chunk *chunk, u32 place, u32 hash)
+INLINE u32 member_for_hash(const struct chunk *chunk, u32 offset, u32 hash)
 {
-	const struct table *table = table_at(chunk, place);
+	const struct table *table = table_at(chunk, offset);
 	u32 slot = slot_of(hash, table->slots);
-	u32 members = place * TABLE_ALIGNMENT + sizeof(*table);
+	u32 members = offset * TABLE_ALIGNMENT + sizeof(*table);
 	u32 slots = members + table->members * sizeof(u32);
 	u16 index = likely(table->members <= NARROW_MEMBERS)
 	                    ? *(const u8 *)in_chunk(chunk, slots + slot)

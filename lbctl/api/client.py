@@ -39,7 +39,7 @@ class Client:
         self.path, self.timeout = os.fspath(path), timeout
 
     def status(self, brief: bool = False) -> types.Status:
-        """`brief` leaves out the backends that are serving with no trouble."""
+        """`brief` leaves out the backends that are serving with no problem."""
         result: types.Status = self._call("GET", "status", brief=brief)
         return result
 

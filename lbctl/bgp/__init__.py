@@ -1,1 +1,2 @@
-"""Announces VIPs through ExaBGP, which runs apart from the daemon and can outlive it."""
+"""What runs in ExaBGP's processes. Those outlast an upgrade, and start the launcher and the relay
+by these names, which therefore never change."""

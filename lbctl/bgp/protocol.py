@@ -38,7 +38,7 @@ class Request(TypedDict, total=False):
     serial: int
     heartbeat: bool
     settings: Settings
-    wishes: dict[str, str | None]  # actions by VIP; None forgets one
+    wishes: dict[str, str | None]  # the intents: actions by VIP; None forgets one
     complete: bool  # forget the VIPs that `wishes` leaves out
 
 

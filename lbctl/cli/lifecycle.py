@@ -22,9 +22,9 @@ def run(force: bool, log_format: str) -> None:
     However it ends, the data path stays attached and forwarding. SIGHUP rereads the file.
     SIGTERM withdraws the BGP routes first; SIGUSR2 leaves them for the next daemon.
     """
-    from lbctl.daemon import main
+    from lbctl import daemon
 
-    main.run(Path(config_path()).absolute(), force, log_format)
+    daemon.run(Path(config_path()).absolute(), force, log_format)
 
 
 @click.command()
@@ -54,7 +54,7 @@ def validate(file: str | None, as_json: bool) -> None:
 @json_option
 def detach(interface: str | None, as_json: bool) -> None:
     """Take the data path off the interface and remove its state. Stop the daemon first."""
-    from lbctl.daemon import detach
+    from lbctl.control import detach
 
     given = given_config()
     if not (name := interface or connection.node_setting(given, "interface", "")):

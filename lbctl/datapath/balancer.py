@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
 from lbctl.datapath import flow_rules, flows, layout
-from lbctl.datapath.chunks import words
+from lbctl.datapath.arena import words
 from lbctl.datapath.flows import FlowTable
 from lbctl.datapath.hop import Hop
 from lbctl.datapath.maps import Maps
@@ -115,7 +115,7 @@ class DataPath:
         self.writer.members.release(mark, set(self.writer.index.services.values()))
 
     def _distrust_stamps(self) -> None:
-        """See is_vouched_for() in recall.h."""
+        """See is_recent() in flow_lookup.h."""
         settings = self.maps.state.settings
         settings.distrusted_stamp = (self.programs.clock() | settings.stamp_slack) + 1
 

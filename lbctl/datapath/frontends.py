@@ -8,7 +8,7 @@ from xxhash import xxh64_intdigest
 
 from lbctl.addresses import PROTOCOL_NAMES, PROTOCOL_NUMBERS, Address, pad, unpad
 from lbctl.datapath import layout
-from lbctl.datapath.chunks import NOWHERE, Chunks, framed, words
+from lbctl.datapath.arena import NOWHERE, Arena, framed, words
 from lbctl.datapath.maps import Maps
 from lbctl.errors import LbctlError
 from lbctl.placement import matching
@@ -22,8 +22,8 @@ _ODD = 0x9E3779B97F4A7C15
 
 
 class FrontendIndex:
-    def __init__(self, maps: Maps, chunks: Chunks) -> None:
-        self._maps, self._chunks = maps, chunks
+    def __init__(self, maps: Maps, arena: Arena) -> None:
+        self._maps, self._arena = maps, arena
         self._slots = memoryview(maps.state.frontends).cast("B")
         self.services: Mapping[Frontend, int] = dict(self._read())
 
@@ -49,17 +49,17 @@ class FrontendIndex:
         self.services = services
 
     def _fill_ranges(self, half: int, services: Mapping[Frontend, int]) -> None:
-        places = [NOWHERE] * 4
+        offsets = [NOWHERE] * 4
         if services:
             source = b"".join(
                 _RANGE.pack(pad(f.vip), _selector_of(f), f.more_ports, f.host_bits, service)
                 for f, service in services.items()
             )
             digest = xxh64_intdigest(source)
-            places = [self._chunks.stage_spans(NOWHERE, each) for each in matching.ranges(services)]
-            places.append(self._chunks.stage(NOWHERE, digest, lambda: framed(digest, source)))
-        for index, place in enumerate(places):
-            self._chunks.publish(words(self._maps.state.ranges[half]), index, place)
+            offsets = [self._arena.stage_spans(NOWHERE, each) for each in matching.ranges(services)]
+            offsets.append(self._arena.stage(NOWHERE, digest, lambda: framed(digest, source)))
+        for index, offset in enumerate(offsets):
+            self._arena.publish(words(self._maps.state.ranges[half]), index, offset)
 
     def _read(self) -> Iterator[tuple[Frontend, int]]:
         mask, first = divmod(self._maps.state.settings.frontend_index, 1 << 32)
@@ -69,7 +69,7 @@ class FrontendIndex:
             if selector >> 16 & 0xFF:  # the protocol
                 yield _frontend(vip, selector), service
         if source := self._maps.state.ranges[first // _HALF].source:
-            for *key, service in _RANGE.iter_unpack(self._chunks.content(source)):
+            for *key, service in _RANGE.iter_unpack(self._arena.content(source)):
                 yield _frontend(*key), service
 
 

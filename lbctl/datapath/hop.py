@@ -22,17 +22,17 @@ class Hop(NamedTuple):
     mtu: int = 0
     vlan: int = 0
     redirect: int = 0  # the device to leave by, unless it is the balancer's interface
-    problem: str | None = None  # why there is no way
+    no_route: str | None = None  # why there is no way
     local: bool = False  # the backend is this host
     routed: bool = False  # `neighbour` is a gateway
 
     def by(self, forward: Forward) -> "Hop":
         if forward != "direct" or not self.routed:
             return self
-        return Hop(problem=f'it is behind {self.neighbour}; forward = "direct" needs it on-link')
+        return Hop(no_route=f'it is behind {self.neighbour}; forward = "direct" needs it on-link')
 
     @property
-    def trouble(self) -> str | None:
-        if self.problem or self.mac:
-            return self.problem
+    def problem(self) -> str | None:
+        if self.no_route or self.mac:
+            return self.no_route
         return f"{self.neighbour} does not answer neighbour discovery on {self.device}"

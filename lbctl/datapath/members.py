@@ -24,7 +24,7 @@ _IDENTITY = struct.Struct("16s37x?4xHx?2x")  # its address and family, service, 
 _MIN_ROOM = {4: 576 - HEADER_BYTES[4], 6: 576}
 _FORWARDS: tuple[Forward, ...] = get_args(Forward)
 _ROLES = {role.name.lower(): role for role in layout.Role}
-_UNROUTED = Hop(problem="not looked up yet")
+_UNROUTED = Hop(no_route="not looked up yet")
 
 
 # The unlisted members at one moment, each with a token of that unlisting. A member that has been

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from lbctl.datapath import layout, tables
-from lbctl.datapath.chunks import NOWHERE, POLICY_PLACES, Chunks, words
+from lbctl.datapath.arena import NOWHERE, POLICY_OFFSETS, Arena, words
 from lbctl.datapath.layout import Feature
 from lbctl.datapath.maps import Maps
 from lbctl.datapath.tables import Ids
@@ -28,15 +28,15 @@ class Draft(NamedTuple):
 
 
 class Policies:
-    def __init__(self, maps: Maps, chunks: Chunks) -> None:
-        self._state, self._chunks = maps.state, chunks
+    def __init__(self, maps: Maps, arena: Arena) -> None:
+        self._state, self._arena = maps.state, arena
         self._tables = words(maps.state.tables)
         self._lineages: dict[int, Lineage] = {}
         self._ending: dict[int, Feature] = {}  # what the last sweep found to be over
 
     def stage(self, service: int, plan: ServicePlan, ids: Ids, new: bool, loops: bool) -> Draft:
         """`loops` says that a backend may be a balancer that sends the packet back."""
-        table = tables.stage_table(self._chunks, self._tables[service], plan, plan.weights(), ids)
+        table = tables.stage_table(self._arena, self._tables[service], plan, plan.weights(), ids)
         if not plan.past:
             self._lineages.pop(service, None)
         if plan.policy == Policy() and not self._state.features[service]:
@@ -51,7 +51,7 @@ class Policies:
         rehashed = self._publish_policy(service, draft)
         if changed := rehashed or self._is_change(service, draft.table):
             self._mark_change(service)  # so that no SYN skips the connection table from here on
-        self._chunks.publish(self._tables, service, draft.table)
+        self._arena.publish(self._tables, service, draft.table)
         if changed:
             self._mark_change(service)  # and so that no sweep that saw the old table counts
         self._ending.pop(service, None)
@@ -103,13 +103,13 @@ class Policies:
         live.quic_configs = draft.policy.quic_configs
         if live.flow_interval != draft.policy.flow_interval:
             live.flow_interval, live.flows_due = draft.policy.flow_interval, 0
-        wanted = list(enumerate(words(draft.policy)[:POLICY_PLACES]))
-        for index, place in wanted:
-            if place:
-                self._chunks.publish(words(live), index, place)
+        wanted = list(enumerate(words(draft.policy)[:POLICY_OFFSETS]))
+        for index, offset in wanted:
+            if offset:
+                self._arena.publish(words(live), index, offset)
         features[service] = draft.features
-        for index, place in wanted:
-            self._chunks.publish(words(live), index, place)
+        for index, offset in wanted:
+            self._arena.publish(words(live), index, offset)
         return before != (features[service] & _ANY_HASH, bytes(live.steering), bytes(live.subsets))
 
     def _after_the_present(self, service: int, wanted: Feature, tcp: bool) -> Feature:
@@ -123,20 +123,20 @@ class Policies:
         return wanted if present & Feature.NO_LOOKUP else wanted & ~Feature.NO_LOOKUP
 
     def _stage_policy(self, service: int, plan: ServicePlan, ids: Ids) -> layout.Policy:
-        chunks, live, policy = self._chunks, self._state.policies[service], plan.policy
+        arena, live, policy = self._arena, self._state.policies[service], plan.policy
         staged = layout.Policy()
         for family, spans in enumerate(policy.access or ()):
-            staged.access[family] = chunks.stage_spans(live.access[family], spans)
+            staged.access[family] = arena.stage_spans(live.access[family], spans)
         for family, spans in enumerate(policy.steering or ()):
-            staged.steering[family] = chunks.stage_spans(live.steering[family], spans)
+            staged.steering[family] = arena.stage_spans(live.steering[family], spans)
         for index, recipe in enumerate(plan.subsets):
             current = live.subsets[index]
-            staged.subsets[index] = tables.stage_table(chunks, current, plan, recipe.weights(), ids)
+            staged.subsets[index] = tables.stage_table(arena, current, plan, recipe.weights(), ids)
         if plan.past:
             lineage = self._lineages.setdefault(service, Lineage())
-            staged.history = tables.stage_history(chunks, live.history, plan, ids, lineage)
+            staged.history = tables.stage_history(arena, live.history, plan, ids, lineage)
         if quic := policy.quic:
-            staged.server_ids = chunks.stage_spans(live.server_ids, _server_spans(quic, ids))
+            staged.server_ids = arena.stage_spans(live.server_ids, _server_spans(quic, ids))
             staged.server_id_bytes = quic.id_bytes
             staged.quic_configs = sum(1 << config for config in quic.configs)
         if policy.new_flow_limit:

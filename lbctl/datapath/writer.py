@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lbctl.addresses import PROTOCOL_NUMBERS, Address
-from lbctl.datapath.chunks import Chunks
+from lbctl.datapath.arena import Arena
 from lbctl.datapath.counters import Counters
 from lbctl.datapath.frontends import FrontendIndex
 from lbctl.datapath.hop import Hop
@@ -38,9 +38,9 @@ class Writer:
 
     def _recover(self) -> None:
         self.members = Members(self._maps, self.counters)
-        self.chunks = Chunks(self._maps)
-        self.policies = Policies(self._maps, self.chunks)
-        self.index = FrontendIndex(self._maps, self.chunks)
+        self.arena = Arena(self._maps)
+        self.policies = Policies(self._maps, self.arena)
+        self.index = FrontendIndex(self._maps, self.arena)
         self.plans: Mapping[str, ServicePlan] = {}
 
     def live_services(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ STEADY_SECONDS = 60
 STEADY_INTERVALS = 30
 
 
-class Standing(NamedTuple):
+class HealthState(NamedTuple):
     health: Health = "unknown"
     since: float = 0.0
     reason: str = "not checked yet"
@@ -22,48 +22,48 @@ class Standing(NamedTuple):
     confirmed: bool = False  # this daemon has seen it pass
 
 
-def passes_needed(standing: Standing, check: Check) -> int:
+def passes_needed(state: HealthState, check: Check) -> int:
     """Doubles with each flap, until the extra wait reaches `max_hold`."""
-    doubled = check.rise << min(standing.flaps, MAX_DOUBLINGS)
+    doubled = check.rise << min(state.flaps, MAX_DOUBLINGS)
     return min(doubled, check.rise + int(check.max_hold / check.interval))
 
 
-def after_pass(standing: Standing, check: Check, detail: str, now: float) -> Standing:
-    streak = max(standing.streak, 0) + 1
-    if standing.health == "up":
-        return standing._replace(streak=streak, confirmed=True, reason=detail)
-    if streak >= (needed := passes_needed(standing, check)):
-        recovered = standing.health == "down"
-        return Standing("up", now, detail, standing.flaps, recovered, False, streak, True)
+def after_pass(state: HealthState, check: Check, detail: str, now: float) -> HealthState:
+    streak = max(state.streak, 0) + 1
+    if state.health == "up":
+        return state._replace(streak=streak, confirmed=True, reason=detail)
+    if streak >= (needed := passes_needed(state, check)):
+        recovered = state.health == "down"
+        return HealthState("up", now, detail, state.flaps, recovered, False, streak, True)
     if streak >= check.rise:
         reason = f"held down for flapping: {streak} of {needed} passes"
-        return standing._replace(streak=streak, reason=reason)
-    return standing._replace(streak=streak)
+        return state._replace(streak=streak, reason=reason)
+    return state._replace(streak=streak)
 
 
-def after_failure(standing: Standing, check: Check, cause: str, now: float) -> Standing:
-    streak = min(standing.streak, 0) - 1
-    if standing.health == "down":
-        return standing._replace(streak=streak, reason=cause)
+def after_failure(state: HealthState, check: Check, cause: str, now: float) -> HealthState:
+    streak = min(state.streak, 0) - 1
+    if state.health == "down":
+        return state._replace(streak=streak, reason=cause)
     # A backend that passes and fails by turns must not stay unknown: its service waits for it.
-    undecided_for_long = standing.health == "unknown" and standing.streak > 0
+    undecided_for_long = state.health == "unknown" and state.streak > 0
     if -streak < check.fall and not undecided_for_long:
-        return standing._replace(streak=streak)
-    steady = now - standing.since > max(STEADY_SECONDS, STEADY_INTERVALS * check.interval)
-    flaps = standing.flaps + 1 if standing.recovered and not steady else 0
-    return Standing("down", now, cause, flaps, True, standing.health == "up", streak)
+        return state._replace(streak=streak)
+    steady = now - state.since > max(STEADY_SECONDS, STEADY_INTERVALS * check.interval)
+    flaps = state.flaps + 1 if state.recovered and not steady else 0
+    return HealthState("down", now, cause, flaps, True, state.health == "up", streak)
 
 
-def is_firsthand(standing: Standing, check: Check) -> bool:
+def is_firsthand(state: HealthState, check: Check) -> bool:
     """Whether the latest probes bear the health out. It may have been inherited."""
-    if standing.health == "up":
-        return standing.streak > 0
-    return standing.streak < 0 or standing.streak >= check.rise
+    if state.health == "up":
+        return state.streak > 0
+    return state.streak < 0 or state.streak >= check.rise
 
 
-def after_verdict(standing: Standing, health: Health, reason: str, now: float) -> Standing:
-    """For a verdict of the fleet's, whose checkers have already counted rise, fall and flaps."""
-    if health == standing.health:
-        return standing._replace(reason=reason)
-    recovered = "down" in (health, standing.health)
-    return Standing(health, now, reason, 0, recovered, fell=standing.health == "up")
+def after_verdict(state: HealthState, health: Health, reason: str, now: float) -> HealthState:
+    """For a verdict of the fleet's, whose voters have already counted rise, fall and flaps."""
+    if health == state.health:
+        return state._replace(reason=reason)
+    recovered = "down" in (health, state.health)
+    return HealthState(health, now, reason, 0, recovered, fell=state.health == "up")

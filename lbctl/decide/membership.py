@@ -6,7 +6,7 @@ from typing import Literal
 
 from lbctl.addresses import Address
 from lbctl.config.service import Backend, Service
-from lbctl.decide.health import Health, Standing
+from lbctl.decide.health import Health, HealthState
 from lbctl.placement.history import Epoch, History
 from lbctl.placement.plan import MemberPlan, ServicePlan
 from lbctl.placement.recipe import Recipe
@@ -43,14 +43,14 @@ class _Selection:
 
 def decide(
     service: Service,
-    standings: Mapping[Address, Standing],
+    states: Mapping[Address, HealthState],
     good: GoodSet,
     hash_seed: int,
     now: float,
 ) -> Membership:
-    """A backend that `standings` leaves out is up. `good` is from the last decision, if any."""
-    health = {address: standing.health for address, standing in standings.items()}
-    selection = _select(service, health, good, _last_to_fall(service, standings))
+    """A backend that `states` leaves out is up. `good` is from the last decision, if any."""
+    health = {address: state.health for address, state in states.items()}
+    selection = _select(service, health, good, _last_to_fall(service, states))
     if selection.condition == "healthy":
         # With nothing serving beside it, a backend has nothing to fade in against.
         joined = now if any(address in good for address in selection.serving) else LONG_AGO
@@ -123,10 +123,10 @@ def _steered(service: Service, plan: ServicePlan) -> ServicePlan:
     return replace(plan, members=tuple(members), subsets=tuple(map(Recipe.of, subsets)))
 
 
-def _last_to_fall(service: Service, standings: Mapping[Address, Standing]) -> set[Address]:
+def _last_to_fall(service: Service, states: Mapping[Address, HealthState]) -> set[Address]:
     """Checks are staggered, so one fault fells backends one by one over a round. Without these,
     the last good set would be whichever backend happened to be checked last."""
-    fallen = {address: each.since for address, each in standings.items() if each.fell}
+    fallen = {address: each.since for address, each in states.items() if each.fell}
     if not fallen or not service.check:
         return set()
     start = max(fallen.values()) - max(service.check.interval, service.check.timeout)

@@ -10,7 +10,7 @@ from lbctl.decide.membership import Condition
 Action = Literal["announce", "hold", "withdraw"]
 
 
-class RouteWish(NamedTuple):
+class RouteIntent(NamedTuple):
     action: Action
     reason: str
 
@@ -26,24 +26,24 @@ class Readiness(NamedTuple):
     confirmed: bool  # a serving backend's health is not just remembered from an earlier daemon
 
 
-def wish_for(obstacle: str | None, services: Iterable[Readiness]) -> RouteWish:
-    """`obstacle` is why the node as a whole must attract no traffic. One service is enough."""
-    if obstacle:
-        return RouteWish("withdraw", obstacle)
-    wishes = [_service_wish(service) for service in services]
-    return min(wishes, key=lambda wish: ("announce", "hold", "withdraw").index(wish.action))
+def intent_for(problem: str | None, services: Iterable[Readiness]) -> RouteIntent:
+    """`problem` is why the node as a whole must attract no traffic. One service is enough."""
+    if problem:
+        return RouteIntent("withdraw", problem)
+    intents = [_service_intent(service) for service in services]
+    return min(intents, key=lambda intent: ("announce", "hold", "withdraw").index(intent.action))
 
 
-def _service_wish(ready: Readiness) -> RouteWish:
+def _service_intent(ready: Readiness) -> RouteIntent:
     name = f"service {ready.service}"
     if ready.policy == "never":
-        return RouteWish("withdraw", f'{name} has announce = "never"')
+        return RouteIntent("withdraw", f'{name} has announce = "never"')
     if ready.policy == "healthy" and ready.condition in ("failing", "empty"):
-        return RouteWish("withdraw", f"{name} is not healthy: {ready.reason}")
+        return RouteIntent("withdraw", f"{name} is not healthy: {ready.reason}")
     if not ready.reachable and ready.condition in ("healthy", "starting"):
-        return RouteWish("withdraw", f"no backend of {name} has a next hop")
+        return RouteIntent("withdraw", f"no backend of {name} has a next hop")
     if ready.policy == "always":
-        return RouteWish("announce", f'{name} has announce = "always"')
+        return RouteIntent("announce", f'{name} has announce = "always"')
     if ready.condition == "starting" or not ready.confirmed:
-        return RouteWish("hold", f"{name} is waiting for its first checks")
-    return RouteWish("announce", f"{name} is healthy")
+        return RouteIntent("hold", f"{name} is waiting for its first checks")
+    return RouteIntent("announce", f"{name} is healthy")

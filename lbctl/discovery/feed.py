@@ -21,7 +21,7 @@ class Feed:
     def __init__(self, source: Source, known: Found, on_change: Callable[[], None]) -> None:
         self._source, self._on_change = source, on_change
         self.found: Found | None = None
-        self.trouble: str | None = "no answer yet"
+        self.problem: str | None = "no answer yet"
         self.heard = asyncio.Event()
         self._latest = Answer()
         self._settling: asyncio.TimerHandle | None = None
@@ -42,7 +42,7 @@ class Feed:
                         await kubernetes.Watcher(self._source, self._hear).run()
             except Exception as error:  # no answer, however odd, may end discovery for good
                 log.exception("following %s failed", self._source)
-                self._hear(Answer(trouble=f"it failed unexpectedly ({type(error).__name__})"))
+                self._hear(Answer(problem=f"it failed unexpectedly ({type(error).__name__})"))
             await asyncio.sleep(_RESTART_SECONDS)
 
     def _hear(self, answer: Answer) -> None:
@@ -58,7 +58,7 @@ class Feed:
 
     def _publish(self) -> None:
         self._settling = None
-        found, self.trouble = judge(self._latest)
+        found, self.problem = judge(self._latest)
         if found and found != self.found:
             self.found = found
         self.heard.set()
@@ -71,9 +71,9 @@ def judge(answer: Answer) -> tuple[Found | None, str | None]:
         excess = f"it has {len(answer.addresses)} addresses, and the limit is {MAX_BACKENDS}"
         return None, f"{excess}; {KEPT}"
     backends = {address: as_backend(address, drain) for address, drain in answer.addresses.items()}
-    trouble = answer.trouble
+    problem = answer.problem
     if unusable := [address for address, backend in backends.items() if not backend]:
-        trouble = trouble or f"{some(unusable)} cannot be a backend's address"
+        problem = problem or f"{some(unusable)} cannot be a backend's address"
     if len(unusable) == len(backends):
-        return None, f"{trouble or 'the answer is empty'}; {KEPT}"
-    return Found.of(filter(None, backends.values())), trouble
+        return None, f"{problem or 'the answer is empty'}; {KEPT}"
+    return Found.of(filter(None, backends.values())), problem

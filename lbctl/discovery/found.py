@@ -12,10 +12,10 @@ from lbctl.config.service import Backend
 
 @dataclass(frozen=True)
 class Answer:
-    """With trouble and no addresses, it is an outage."""
+    """With a problem and no addresses, it is an outage."""
 
     addresses: Mapping[Address, bool] = field(default_factory=dict)  # whether each is draining
-    trouble: str | None = None
+    problem: str | None = None
 
 
 Hear = Callable[[Answer], None]

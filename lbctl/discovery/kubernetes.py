@@ -57,8 +57,8 @@ class Watcher:
         pause = shortest
         while True:
             began = time.monotonic()
-            if trouble := await self._attempt():
-                self._hear(Answer(trouble=trouble))
+            if problem := await self._attempt():
+                self._hear(Answer(problem=problem))
             pause = shortest if time.monotonic() - began > longest else min(2 * pause, longest)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 

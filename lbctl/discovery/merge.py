@@ -23,7 +23,7 @@ class Merged:
     running: Service
 
     @property
-    def trouble(self) -> str | None:
+    def problem(self) -> str | None:
         if self.left_out:
             return (
                 f"{self.left_out} backends are left out, to keep within table_size and the limits "

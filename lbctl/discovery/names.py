@@ -48,12 +48,12 @@ def _queue(source: DnsSource, kind: str) -> asyncio.Semaphore:
 async def _look_up(source: DnsSource, last: dict[int, set[Address]]) -> Answer:
     """Updates `last`. A family whose query fails keeps its addresses; the other goes on."""
     results = await asyncio.gather(*(_ask(source, version) for version in last))
-    trouble = next((result for result in results if isinstance(result, str)), None)
+    problem = next((result for result in results if isinstance(result, str)), None)
     fresh = {v: r for v, r in zip(last, results, strict=True) if not isinstance(r, str)}
     if not any(fresh.values()):
-        return Answer(trouble=trouble)
+        return Answer(problem=problem)
     last |= fresh
-    return Answer({address: False for family in last.values() for address in family}, trouble)
+    return Answer({address: False for family in last.values() for address in family}, problem)
 
 
 async def _ask(source: DnsSource, version: int) -> set[Address] | str:

@@ -46,7 +46,7 @@ class Tracker:
         nothing = replace(config, services={})
         self._live = Merger(nothing, nothing, {})
         self._feeds: dict[Source, Feed] = {}
-        self._failures: dict[str, str] = {}
+        self._own_problems: dict[str, str] = {}
         self._logged: set[str] = set()
         self._news = asyncio.Event()
 
@@ -94,11 +94,11 @@ class Tracker:
             began = time.monotonic()
             await self._try("discovered backends cannot be applied", apply)
             await self._try("discovered backends will not survive a reboot", self._save)
-            self._log_troubles()
-            if self._failures:
+            self._log_problems()
+            if self._own_problems:
                 self._news.set()
             # Churn in many services must leave the writer time for health and for edits.
-            rest = _RETRY_SECONDS if self._failures else time.monotonic() - began
+            rest = _RETRY_SECONDS if self._own_problems else time.monotonic() - began
             await asyncio.sleep(min(rest, _RETRY_SECONDS))
 
     def is_stale(self) -> bool:
@@ -106,22 +106,22 @@ class Tracker:
 
     def warnings(self) -> Iterator[str]:
         """An outage is one line, however many services it touches."""
-        yield from self._failures.values()
+        yield from self._own_problems.values()
         groups: dict[str, list[str]] = {}
         for name, merged in self._live.services.items():
-            for trouble in filter(None, self._troubles(merged)):
-                groups.setdefault(trouble, []).append(name)
-        for trouble, names in list(groups.items())[:_MOST_WARNINGS]:
+            for problem in filter(None, self._problems(merged)):
+                groups.setdefault(problem, []).append(name)
+        for problem, names in list(groups.items())[:_MOST_WARNINGS]:
             source = self._live.services[min(names)].declared.discover
             origin = f" from {source}" if len(names) == 1 else ""
-            yield f"discovery for {some(names)}{origin}: {trouble}"
+            yield f"discovery for {some(names)}{origin}: {problem}"
         if len(groups) > _MOST_WARNINGS:
             yield f"discovery has {len(groups) - _MOST_WARNINGS} more kinds of trouble"
 
-    def _troubles(self, merged: Merged) -> Iterator[str | None]:
+    def _problems(self, merged: Merged) -> Iterator[str | None]:
         assert merged.declared.discover
         feed = self._feeds[merged.declared.discover]
-        yield from (feed.trouble, merged.trouble)
+        yield from (feed.problem, merged.problem)
         if _only_vips(feed, self._live.declared):
             yield f"the answer has only VIPs; {KEPT}"
 
@@ -158,17 +158,17 @@ class Tracker:
         try:
             await job()
         except (LbctlError, OSError) as error:
-            self._failures[consequence] = f"{consequence}: {error}"
+            self._own_problems[consequence] = f"{consequence}: {error}"
         else:
-            self._failures.pop(consequence, None)
+            self._own_problems.pop(consequence, None)
 
-    def _log_troubles(self) -> None:
-        troubles = set(self.warnings())
-        for trouble in sorted(troubles - self._logged):
-            log.warning("%s", trouble, extra={"kind": "discovery"})
-        if self._logged and not troubles:
+    def _log_problems(self) -> None:
+        problems = set(self.warnings())
+        for problem in sorted(problems - self._logged):
+            log.warning("%s", problem, extra={"kind": "discovery"})
+        if self._logged and not problems:
             log.info("discovery has recovered", extra={"kind": "discovery"})
-        self._logged = troubles
+        self._logged = problems
 
 
 def _to_file(found: Found) -> dict[str, object]:

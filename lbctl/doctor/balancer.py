@@ -151,7 +151,7 @@ def _coverage(
     if sum(each["configured"] for each in services) > _MOST_MEMBERS:
         detail = f"probed {probed} backends"
     if len(backends) > targets.MOST_BACKENDS:
-        detail += ": those in trouble, and a sample. Name a service or --backend for others"
+        detail += ": those in problem, and a sample. Name a service or --backend for others"
     yield ok(Step.PROBES, detail)
     if any(len(target.frontends) == targets.MOST_FRONTENDS for target in aimed):
         yield ok(Step.PROBES, f"up to {targets.MOST_FRONTENDS} pairs of VIP and port on each")

@@ -82,9 +82,9 @@ def judge_checks(services: Sequence[ServiceStatus], explained: Collection[str]) 
 
 
 def _judge_check(service: ServiceStatus, backend: BackendStatus, explained: bool) -> Finding | None:
-    reason, _, obstacle = backend["reason"].partition(_CANNOT_CHECK)
-    if obstacle:
-        detail, _, cure = obstacle.partition("; ")
+    reason, _, problem = backend["reason"].partition(_CANNOT_CHECK)
+    if problem:
+        detail, _, cure = problem.partition("; ")
         # What has no cure, such as a stall, passes by itself.
         verdict = broken if cure else warning
         return verdict(Step.CHECKS, f"cannot check: {detail}", cure or "see the daemon's log")

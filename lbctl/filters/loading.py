@@ -30,8 +30,8 @@ def choose(functions: Sequence[str], wanted: str | None) -> str:
         return wanted or functions[0]
     if not functions:
         raise LbctlError("it has no XDP program; add a function that takes a struct xdp_md *")
-    trouble = f"it has no XDP program {wanted}" if wanted else "it has several programs"
-    raise LbctlError(f"{trouble}; set program to one of: {', '.join(functions[:20])}")
+    problem = f"it has no XDP program {wanted}" if wanted else "it has several programs"
+    raise LbctlError(f"{problem}; set program to one of: {', '.join(functions[:20])}")
 
 
 def inherited(former: Mapping[str, Map], name: str, shape: Shape) -> Map | None:

@@ -7,7 +7,7 @@ import xxhash
 from pydantic import BaseModel
 
 from lbctl.fleet.revisions import Words
-from lbctl.fleet.roster import About
+from lbctl.fleet.roster import NodeReport
 from lbctl.placement.plan import ServicePlan
 
 TABLES = "tables"
@@ -51,11 +51,11 @@ class Digests:
             self.tables = Tables.model_construct(digest=whole, services=services)
 
 
-def stance(about: About) -> Stance:
+def stance(about: NodeReport) -> Stance:
     return about.revision, about.digest
 
 
-def camps(members: Mapping[str, About]) -> list[Stance]:
+def camps(members: Mapping[str, NodeReport]) -> list[Stance]:
     """The newest revision first, and within it the tables that most have. The first is the norm."""
     sizes = Counter(stance(members[name]) for name in sorted(members))
     return sorted(sizes, key=lambda camp: (-camp[0], -sizes[camp]))

@@ -23,7 +23,7 @@ class Mirror:
         self.entries: Entries = {}  # by whole key
         self.revision = 0
         self.synced = False
-        self.trouble: str | None = None
+        self.problem: str | None = None
         self.listeners: list[Callable[[Collection[str]], None]] = []  # given the changed keys
         self._unmeasured = 0  # bytes taken in since the whole was last held to its limit
         self._news = asyncio.Event()
@@ -42,9 +42,9 @@ class Mirror:
             try:
                 self._following.result()
             except EtcdError as error:
-                self.trouble = str(error)
+                self.problem = str(error)
             except asyncio.CancelledError:
-                self.trouble = "the watch on etcd fell behind"
+                self.problem = "the watch on etcd fell behind"
             self._tell(())
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
@@ -62,7 +62,7 @@ class Mirror:
         if self.revision < revision:
             if self.synced and self._following:
                 self._following.cancel()
-            raise Unavailable(self.trouble or "the watch on etcd fell behind")
+            raise Unavailable(self.problem or "the watch on etcd fell behind")
 
     async def _follow(self) -> None:
         listed, revision = await self._etcd.scan(self.prefix)
@@ -74,7 +74,7 @@ class Mirror:
                 for portion in earlier:
                     self._absorb(portion)
                     await asyncio.sleep(0)
-                self.revision, self.synced, self.trouble, events = revision, True, None, {}
+                self.revision, self.synced, self.problem, events = revision, True, None, {}
                 self._absorb(last)
                 if self._unmeasured > _MEASURE_EVERY_BYTES:
                     self._unmeasured = 0

@@ -34,7 +34,7 @@ class Presence:
         self._lease = 0
         self._renewed = -math.inf
         self._wake, self._writing = asyncio.Event(), asyncio.Lock()
-        self.trouble: str | None = None
+        self.problem: str | None = None
         mirror.listeners.append(self._notice)
 
     @property
@@ -58,7 +58,7 @@ class Presence:
             try:
                 await self.flush()
             except EtcdError as error:
-                self.trouble = str(error)
+                self.problem = str(error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             await asyncio.sleep(_GATHER_SECONDS)
@@ -70,16 +70,16 @@ class Presence:
         """Returns once all that was published is in etcd, and the mirror has caught up with it."""
         async with self._writing:
             mirror, began = self._mirror, time.monotonic()
-            await mirror.until(lambda: mirror.synced or mirror.trouble, self._seconds)
+            await mirror.until(lambda: mirror.synced or mirror.problem, self._seconds)
             if not mirror.synced:
-                raise EtcdError(mirror.trouble or "etcd has not answered yet")
+                raise EtcdError(mirror.problem or "etcd has not answered yet")
             if self._rival():
                 raise EtcdError(f"another balancer is called {self._name}; change fleet.name")
             await self._write()
             if self._until_pulse() <= 0:
                 await self._pulse()
                 self._renewed = began
-            self.trouble = None
+            self.problem = None
 
     async def part(self) -> None:
         with contextlib.suppress(EtcdError, TimeoutError):

@@ -2,23 +2,24 @@
 
 import re
 from collections.abc import Collection
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from lbctl.config.fleet import NAME_PATTERN
 from lbctl.fleet import keys
 from lbctl.fleet.mirror import Mirror
 from lbctl.fleet.revisions import Moment, Number, Words
 
-ABOUT = "about"
-MAX_MEMBERS = 1000
+REPORT = "about"
+MAX_NODES = 1000
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class About(BaseModel, frozen=True):
-    """Fields may be added, with defaults. A reader passes over those that it does not know."""
+class NodeReport(BaseModel, frozen=True, populate_by_name=True):
+    """What a balancer publishes of itself. Fields may be added, with defaults, and a reader passes
+    over those that it does not know. An alias is the field's name in etcd."""
 
     identity: Words  # of the machine, to tell a restart from another balancer with the same name
     release: Words
@@ -29,9 +30,10 @@ class About(BaseModel, frozen=True):
     bgp: Words  # off, down, withdrawn or announcing
     drained: bool
     leaving: bool = False  # it is about to drain, if another stays
-    blind: bool  # it cannot reach backends that the others can
-    obstacle: Words | None  # why it attracts no traffic
-    trouble: Words | None  # why it does not run the fleet's revision
+    isolated: Annotated[bool, Field(alias="blind")]  # it cannot reach backends that others can
+    node_problem: Annotated[Words | None, Field(alias="obstacle")]  # why it attracts no traffic
+    # Why it does not run the fleet's revision.
+    revision_problem: Annotated[Words | None, Field(alias="trouble")]
     words: tuple[Words, ...] = ()  # see vocabulary.added
 
 
@@ -44,7 +46,7 @@ def one_line(message: str | None) -> str | None:
 class Roster:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
-        self.members: dict[str, About] = {}
+        self.nodes: dict[str, NodeReport] = {}
         mirror.listeners.append(self._notice)
 
     def read(self, name: str, topic: str, kind: type[M]) -> M | None:
@@ -57,8 +59,8 @@ class Roster:
 
     def _notice(self, changed: Collection[str]) -> None:
         for name, topic in map(keys.node_and_topic, changed):
-            if topic == ABOUT and re.fullmatch(NAME_PATTERN, name):
-                if not (about := self.read(name, ABOUT, About)):
-                    self.members.pop(name, None)
-                elif name in self.members or len(self.members) < MAX_MEMBERS:
-                    self.members[name] = about
+            if topic == REPORT and re.fullmatch(NAME_PATTERN, name):
+                if not (about := self.read(name, REPORT, NodeReport)):
+                    self.nodes.pop(name, None)
+                elif name in self.nodes or len(self.nodes) < MAX_NODES:
+                    self.nodes[name] = about

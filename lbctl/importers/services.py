@@ -70,8 +70,8 @@ def _claim(virtual: VirtualServer, owners: Owners) -> list[Endpoint]:
         return []
     claimed = []
     for endpoint in virtual.endpoints:
-        if obstacle := _obstacle(frontend := _frontend(virtual, endpoint), endpoint, owners):
-            virtual.notes.add(endpoint.line, f"left out: {obstacle}")
+        if problem := _problem(frontend := _frontend(virtual, endpoint), endpoint, owners):
+            virtual.notes.add(endpoint.line, f"left out: {problem}")
         else:
             owners[frontend] = endpoint.line
             claimed.append(endpoint)
@@ -87,7 +87,7 @@ def _frontend(virtual: VirtualServer, endpoint: Endpoint) -> Frontend:
     return Frontend(prefix.network_address, protocol, port, more_ports, host_bits)
 
 
-def _obstacle(frontend: Frontend, endpoint: Endpoint, owners: Owners) -> str | None:
+def _problem(frontend: Frontend, endpoint: Endpoint, owners: Owners) -> str | None:
     if not is_unicast(endpoint.address):
         return "a VIP is a unicast address, or a prefix of 8 bits or more; write a service with one"
     if owner := owners.get(frontend):

@@ -8,10 +8,10 @@ import tomllib
 from ipaddress import ip_address
 from pathlib import Path
 
+from lbctl.announce.exabgp.speaker import Speaker
 from lbctl.bgp import protocol
-from lbctl.bgp.speaker import Speaker
 from lbctl.config.bgp import Bgp
-from lbctl.decide.routes import RouteWish
+from lbctl.decide.routes import RouteIntent
 from lbctl.kernel.netlink import current_links
 
 
@@ -27,7 +27,7 @@ class Driver:
 
     async def update(self, actions):
         self.speaker.update(
-            {ip_address(vip): RouteWish(action, f"told to {action}") for vip, action in actions}
+            {ip_address(vip): RouteIntent(action, f"told to {action}") for vip, action in actions}
         )
 
     async def beat(self, beating):

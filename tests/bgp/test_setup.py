@@ -5,7 +5,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from lbctl.bgp.speaker import Speaker
+from lbctl.announce.exabgp.speaker import Speaker
 from lbctl.config.bgp import Bgp
 from lbctl.errors import LbctlError
 from lbctl.kernel.netlink import current_links, named

@@ -11,12 +11,12 @@ def wait_for_backends(balancer, *addresses):
     wait_for(lambda: backends(balancer) == set(addresses), f"the backends to be {addresses[:4]}")
 
 
-def troubles(balancer):
+def problems(balancer):
     return "\n".join(w for w in balancer.api.status(brief=True)["warnings"] if "discover" in w)
 
 
-def wait_for_trouble(balancer, words):
-    wait_for(lambda: words in troubles(balancer), f"a warning with {words!r}")
+def wait_for_problem(balancer, words):
+    wait_for(lambda: words in problems(balancer), f"a warning with {words!r}")
 
 
 def stored(balancer):

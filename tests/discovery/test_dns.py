@@ -14,10 +14,10 @@ from tests.discovery.helpers import (
     TWO,
     TWO6,
     backends,
+    problems,
     stored,
-    troubles,
     wait_for_backends,
-    wait_for_trouble,
+    wait_for_problem,
 )
 from tests.e2e.helpers import CHECK, backend_status, reached, reload, wait_for_serving
 
@@ -77,7 +77,7 @@ def lab(shared):
     zone.serve(ONE, TWO6)
     reload(balancer, web())
     wait_for_backends(balancer, ONE, TWO6)
-    wait_for(lambda: not troubles(balancer), "the warnings to end")
+    wait_for(lambda: not problems(balancer), "the warnings to end")
     yield shared
     print(balancer.log()[-3000:])
     assert "Traceback" not in balancer.log()
@@ -118,10 +118,10 @@ def test_a_burst_is_one_update(lab):
 def test_an_empty_answer_or_a_wrong_name_keeps_the_last_good_set(lab):
     _, balancer, zone = lab
     zone.serve()
-    wait_for_trouble(balancer, "web from DNS name web.lab.test: the answer is empty")
+    wait_for_problem(balancer, "web from DNS name web.lab.test: the answer is empty")
     for name, cause in (("wbe.lab.test", "no such name"), ("web.other.test", "REFUSED")):
         reload(balancer, web(name=name))
-        assert cause in troubles(balancer)
+        assert cause in problems(balancer)
         assert backends(balancer) == {ONE, TWO6}
 
 
@@ -139,10 +139,10 @@ def test_vips_and_unusable_addresses_are_left_out(lab):
     _, balancer, zone = lab
     zone.serve(ONE, VIP4, "224.0.0.9", "fe80::9")
     wait_for_backends(balancer, ONE)
-    wait_for_trouble(balancer, f"{VIP4} is a VIP")
-    assert "224.0.0.9 and 1 more cannot be" in troubles(balancer)
+    wait_for_problem(balancer, f"{VIP4} is a VIP")
+    assert "224.0.0.9 and 1 more cannot be" in problems(balancer)
     zone.serve(VIP4)
-    wait_for_trouble(balancer, "only VIPs")
+    wait_for_problem(balancer, "only VIPs")
     assert backends(balancer) == {ONE}
 
 
@@ -157,7 +157,7 @@ def test_a_server_that_refuses_one_family_still_gives_the_other(lab):
     zone.serve(TWO, name="web.other.test")
     reload(balancer, web(name="web.other.test"))
     wait_for_backends(balancer, TWO)
-    wait_for_trouble(balancer, "the AAAA query failed: REFUSED")
+    wait_for_problem(balancer, "the AAAA query failed: REFUSED")
 
 
 def test_a_restart_and_a_reboot_with_no_good_answer_lose_nothing(lab):
@@ -167,7 +167,7 @@ def test_a_restart_and_a_reboot_with_no_good_answer_lose_nothing(lab):
     wait_for(lambda: TWO6 in stored(balancer).read_text(), "the set to be stored")
     good = stored(balancer).read_text()
     zone.serve()
-    wait_for_trouble(balancer, "the answer is empty")
+    wait_for_problem(balancer, "the answer is empty")
 
     balancer.stop_daemon(signal.SIGKILL)
     stored(balancer).write_text(json.dumps({"version": 2}))  # which leaves only the maps to go by
@@ -181,6 +181,6 @@ def test_a_restart_and_a_reboot_with_no_good_answer_lose_nothing(lab):
     shutil.rmtree(balancer.path("/sys/fs/bpf/lbctl"))
     balancer.start_daemon()
     assert reached(site) == {"be1", "be2"}
-    assert "discovery for web" in troubles(balancer)
+    assert "discovery for web" in problems(balancer)
     zone.serve(TWO)
     wait_for_backends(balancer, TWO)

@@ -68,8 +68,8 @@ def test_only_what_changes_is_made_anew():
 
 def test_an_answer_past_the_limit_is_refused_whole():
     assert len(found(4096).backends) == 4096
-    refused, trouble = judge(answer(4097))
-    assert refused is None and "the limit is 4096" in trouble
+    refused, problem = judge(answer(4097))
+    assert refused is None and "the limit is 4096" in problem
 
 
 def test_a_small_table_takes_those_that_serve_first():
@@ -77,7 +77,7 @@ def test_a_small_table_takes_those_that_serve_first():
     offered, _ = judge(Answer({**answer(4).addresses, ip_address("10.8.0.1"): True}))
     merged = merge(config, {"web": offered}, {}).services["web"]
     assert [backend.drain for backend in merged.running.backends] == [False] * 3
-    assert "1 backends are left out" in merged.trouble
+    assert "1 backends are left out" in merged.problem
 
 
 def test_at_the_limit_in_all_the_largest_give_way():

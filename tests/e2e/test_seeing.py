@@ -12,9 +12,9 @@ import subprocess
 import jsonschema
 import pytest
 
-from lbctl.daemon import openapi
 from lbctl.lab.host import LBCTL, wait_for
 from lbctl.lab.site import VIP4, VIP6
+from lbctl.server import openapi
 from tests.e2e.helpers import CHECK, echoed, reached, refused, start, wait_for_serving
 from tests.unit.test_monitoring import DEPLOY
 

@@ -191,7 +191,7 @@ def test_a_mirror_refuses_more_than_it_may_hold(lab, monkeypatch):
         await client.transact([etcd.put(f"m/{n}", b"x") for n in range(60)])
         mirror = Mirror(client, "m/")
         following = asyncio.create_task(mirror.run())
-        assert await mirror.until(lambda: "more than the limit" in str(mirror.trouble), 20)
+        assert await mirror.until(lambda: "more than the limit" in str(mirror.problem), 20)
         following.cancel()
         return mirror.entries
 

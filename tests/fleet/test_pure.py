@@ -12,14 +12,14 @@ from lbctl.config import schema
 from lbctl.config.check import TcpCheck
 from lbctl.config.edits import Editor
 from lbctl.config.node import Node
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from lbctl.decide.membership import decide
 from lbctl.fleet import agreement, revisions
-from lbctl.fleet.checkers import Ring, Vote, majority
 from lbctl.fleet.copy import LocalCopy
+from lbctl.fleet.isolation import IsolationDetector
 from lbctl.fleet.revisions import Head, Revision
-from lbctl.fleet.sight import Sight
-from lbctl.health.watch import Subject
+from lbctl.fleet.voters import Ring, Vote, majority
+from lbctl.health.checker import Subject
 from tests.conftest import service
 
 NODE = '[node]\ninterface = "eth0"\n'
@@ -114,9 +114,9 @@ def test_the_checks_are_spread_evenly_and_a_lost_balancer_moves_only_its_share()
     load = Counter(name for panel in before.values() for name in set(panel.voters))
     assert load.total() == 3 * len(BACKENDS) and max(load.values()) < 1.3 * load.total() / 20
     assert all(set(before[b].voters) - {"lb0"} <= set(after[b].voters) for b in BACKENDS)
-    aside = Ring(names, blind=["lb0"]).panels(BACKENDS)
+    aside = Ring(names, isolated=["lb0"]).panels(BACKENDS)
     assert all(aside[b].voters == after[b].voters for b in BACKENDS)
-    assert all(bool(aside[b].blind) == ("lb0" in before[b].voters) for b in BACKENDS)
+    assert all(bool(aside[b].isolated) == ("lb0" in before[b].voters) for b in BACKENDS)
 
 
 @given(st.integers(1, 12), st.integers(1, 6))
@@ -147,33 +147,33 @@ def test_a_verdict_takes_a_majority_and_a_tie_condemns_nobody(votes, verdict):
 
 
 class Probed:
-    """What Sight reads of a watch."""
+    """What IsolationDetector reads of a watch."""
 
     def __init__(self, backend):
         self.subject = Subject(TcpCheck(type="tcp"), backend, (), 80, "tcp")
-        self.own, self.pace = Standing("up"), 0
+        self.own, self.pace = HealthState("up"), 0
 
 
 @pytest.mark.parametrize(("others_pass", "lost"), [(True, 1), (False, 8)])
 def test_a_balancer_with_no_share_keeps_a_sentinel_and_calls_witnesses(others_pass, lost):
-    sight, watches = Sight(), list(map(Probed, BACKENDS[:20]))
+    isolation, watches = IsolationDetector(), list(map(Probed, BACKENDS[:20]))
 
     def probe(chosen, passes):
         for watch in chosen:
-            watch.own = Standing("up", streak=1) if passes else Standing("down", streak=-3)
+            watch.own = HealthState("up", streak=1) if passes else HealthState("down", streak=-3)
             watch.pace = 1
-            sight.note(watch, up=True, now=0)
+            isolation.note(watch, up=True, now=0)
 
     for watch in watches:
-        sight.note(watch, up=True, now=0)
-    probe(sentinel := sight.appoint(), passes=True)
-    assert len(sentinel) == 1 and not sight.appoint()
+        isolation.note(watch, up=True, now=0)
+    probe(sentinel := isolation.appoint(), passes=True)
+    assert len(sentinel) == 1 and not isolation.appoint()
     probe(sentinel, passes=False)
-    probe(witnesses := sight.appoint(), others_pass)
-    assert sight.lost(now=1) == (0, 0)  # the other checkers may be a round behind
-    assert sight.lost(now=10) == (lost, 8)
+    probe(witnesses := isolation.appoint(), others_pass)
+    assert isolation.lost(now=1) == (0, 0)  # the other voters may be a round behind
+    assert isolation.lost(now=10) == (lost, 8)
     probe(sentinel | witnesses, passes=True)
-    assert sight.appoint() >= witnesses and not sight.witnesses
+    assert isolation.appoint() >= witnesses and not isolation.witnesses
 
 
 def digest(backends, seed=0, extra=""):

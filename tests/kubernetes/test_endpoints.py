@@ -15,10 +15,10 @@ from tests.discovery.helpers import (
     TWO,
     TWO6,
     backends,
+    problems,
     stored,
-    troubles,
     wait_for_backends,
-    wait_for_trouble,
+    wait_for_problem,
 )
 from tests.e2e.helpers import backend_status, reached, reload
 from tests.kubernetes.cluster import PORT, SLICES, Cluster
@@ -89,7 +89,7 @@ def lab(shared):
     cluster.put("web-a", {ONE: READY, TWO: {}})
     reload(balancer, web())
     wait_for_backends(balancer, ONE, TWO)
-    wait_for(lambda: not troubles(balancer), "the warnings to end")
+    wait_for(lambda: not problems(balancer), "the warnings to end")
     yield shared
     print(balancer.log()[-3000:])
     assert "Traceback" not in balancer.log()
@@ -133,7 +133,7 @@ def test_a_burst_of_full_slices_is_one_update(lab):
 def test_an_empty_answer_keeps_the_last_good_set(lab):
     site, balancer, cluster = lab
     cluster.call("DELETE", f"{SLICES}/web-a")
-    wait_for_trouble(balancer, "the answer is empty")
+    wait_for_problem(balancer, "the answer is empty")
     assert reached(site) == {"be1", "be2"}
 
 
@@ -141,11 +141,11 @@ def test_refusals_are_shown_and_a_rotated_token_is_used(lab):
     _, balancer, cluster = lab
     for context in ("untrusted", "misnamed"):
         reload(balancer, web(f', context = "{context}"'))
-        wait_for_trouble(balancer, "certificate is not trusted")
+        wait_for_problem(balancer, "certificate is not trusted")
     token = cluster.folder / "account.token"
     token.write_text(refused := cluster.token("stranger"))
     reload(balancer, web(', context = "account"'))
-    wait_for_trouble(balancer, "answers 403: endpointslices.discovery.k8s.io is forbidden")
+    wait_for_problem(balancer, "answers 403: endpointslices.discovery.k8s.io is forbidden")
     assert backends(balancer) == {ONE, TWO}
     assert refused not in balancer.log()
     cluster.put("web-a", {TWO: READY})
@@ -173,7 +173,7 @@ def test_an_outage_keeps_the_set_and_an_expired_watch_is_listed_again(lab):
     cluster.put("web-6", {TWO6: READY})
     wait_for_backends(balancer, ONE, TWO, TWO6)
     cluster.stop()
-    wait_for_trouble(balancer, f"cannot reach {cluster.url}")
+    wait_for_problem(balancer, f"cannot reach {cluster.url}")
     assert reached(site) == {"be1", "be2"}
 
     # A server keeps no changes from before its start, so the deletion can never be watched.
@@ -187,7 +187,7 @@ def test_an_outage_keeps_the_set_and_an_expired_watch_is_listed_again(lab):
     assert "default/web has expired; listing it again" in balancer.log()
     cluster.put("web-a", {TWO: READY})
     wait_for_backends(balancer, TWO)
-    assert not troubles(balancer)
+    assert not problems(balancer)
 
 
 def test_a_drain_outlasts_a_restart_with_no_server_to_ask(lab):
@@ -198,5 +198,5 @@ def test_a_drain_outlasts_a_restart_with_no_server_to_ask(lab):
     balancer.stop_daemon(signal.SIGKILL)
     balancer.environment["KUBECONFIG"] += ".absent"
     balancer.start_daemon()
-    assert "cannot read" in troubles(balancer)
+    assert "cannot read" in problems(balancer)
     assert (connection.backend(), reached(site)) == ("be1", {"be2"})

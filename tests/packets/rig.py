@@ -31,19 +31,19 @@ class Rig:
             self._settings.clock_scale = 1
         self.configure(text, **options)
 
-    def configure(self, text, hops=None, standings=None):
+    def configure(self, text, hops=None, states=None):
         self.config = config = schema.parse(NODE + text, "test")
         self.hops = {address: hop(address.version) for address in config.backend_addresses}
         self.hops |= {ip_address(address): each for address, each in (hops or {}).items()}
-        standings = {ip_address(address): each for address, each in (standings or {}).items()}
+        states = {ip_address(address): each for address, each in (states or {}).items()}
         self.plans = {
-            name: self._plan(name, service, standings) for name, service in config.services.items()
+            name: self._plan(name, service, states) for name, service in config.services.items()
         }
         self.datapath.writer.reroute(self.hops)
         self.datapath.configure(config, self.plans, self.hops, None)
 
-    def _plan(self, name, service, standings):
-        decided = decide(service, standings, {}, self.config.node.hash_seed, now := time.time())
+    def _plan(self, name, service, states):
+        decided = decide(service, states, {}, self.config.node.hash_seed, now := time.time())
         if service.second_chance:
             decided = with_history(service, decided, self._histories.get(name), now)
             self._histories[name] = decided.history

@@ -9,7 +9,7 @@ from scapy.layers.l2 import Dot1Q
 from scapy.packet import Raw
 
 from lbctl import backend_for
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from lbctl.lab.host import wait_for
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import (
@@ -203,7 +203,7 @@ def test_steering_falls_back(rig, version):
     before = rig.events()
     assert reached(CLIENT[version]) == set(POOL[:1])
     assert reached(str(ip_address(CLIENT[version]) + 1)) == set(POOL[1:])
-    web(rig, rule, standings={POOL[0]: Standing("down")})
+    web(rig, rule, states={POOL[0]: HealthState("down")})
     assert reached(CLIENT[version]) == set(POOL[1:])
     events = rig.events() - before
     assert (events["steered"], events["steering_fell_back"]) == (100, 100)

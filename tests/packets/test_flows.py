@@ -7,7 +7,7 @@ import time
 import pytest
 
 from lbctl.addresses import Flow
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from lbctl.lab.host import wait_for
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import ACK, FIN, RST, SYN, VIP, numbered
@@ -40,7 +40,7 @@ def idle(rig, seconds):
         rig.sweep()
 
 
-DOWN = {OLD: Standing("down")}
+DOWN = {OLD: HealthState("down")}
 CHANGES = {  # the new configuration and health, and where TCP and UDP flows then go
     "joined by another": (both([OLD, NEW]), {}, OLD, OLD),
     "draining": (both([DRAINED, NEW]), {}, OLD, OLD),
@@ -63,12 +63,12 @@ CHANGES = {  # the new configuration and health, and where TCP and UDP flows the
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_flows_whose_backend_is(new_rig, change):
-    text, standings, *expected = CHANGES[change]
+    text, states, *expected = CHANGES[change]
     rig = new_rig(both([OLD]))
     kinds = [{"version": v, "protocol": p} for v in (4, 6) for p in (TCP, UDP)]
     for kind in kinds:
         open_flows(rig, 50, **kind)
-    rig.configure(text, standings=standings)
+    rig.configure(text, states=states)
     for kind in kinds:
         found = {rig.backend(numbered(number, **kind)) for number in range(50)}
         assert found == {expected[kind["protocol"] == UDP]}, kind
@@ -87,7 +87,7 @@ REUSES = {  # how the old connection ended, its backend's health, and where each
 @pytest.mark.parametrize("version", [4, 6])
 @pytest.mark.parametrize("reuse", REUSES)
 def test_a_syn_on_a_known_tuple_takes_it_over_only_with_its_handshake(new_rig, reuse, version):
-    ending, standings, expected = REUSES[reuse]
+    ending, states, expected = REUSES[reuse]
     rig = new_rig(both([OLD]))
 
     def send(flags, sequence):
@@ -95,7 +95,7 @@ def test_a_syn_on_a_known_tuple_takes_it_over_only_with_its_handshake(new_rig, r
 
     for flags in (SYN, ACK, *ending):
         send(flags, OLD_SEQUENCE)
-    rig.configure(both([DRAINED, NEW]), standings=standings)
+    rig.configure(both([DRAINED, NEW]), states=states)
     assert [send(SYN, NEW_SEQUENCE) for _ in expected] == expected
     assert send(ACK, OLD_SEQUENCE) == OLD
     assert [send(ACK, NEW_SEQUENCE + n) for n in (1, 10**6)] == expected[-1:] * 2

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from tests.conftest import service
 from tests.packets.frames import ACK, FIN, RST, SYN, numbered
 
@@ -67,10 +67,8 @@ class Site(RuleBasedStateMachine):
         tables = (
             service(p, backends, extra=f'protocol = "{p}"\ntable_size = 13') for p in ("tcp", "udp")
         )
-        down = {a: Standing("down") for a, state in self.states.items() if state == "failing"}
-        self.rig.configure(
-            f"[flows]\ncapacity = {self.capacity}\n" + "".join(tables), standings=down
-        )
+        down = {a: HealthState("down") for a, state in self.states.items() if state == "failing"}
+        self.rig.configure(f"[flows]\ncapacity = {self.capacity}\n" + "".join(tables), states=down)
 
     def send(self, connection, flags, **fields):
         fields = {"version": connection.version, "sequence": connection.sequence} | fields

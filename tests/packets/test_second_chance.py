@@ -7,7 +7,7 @@ import pytest
 from scapy.layers.inet import ICMP, IP
 
 from lbctl.agent import programs as agent
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import (
     CLIENT,
@@ -86,7 +86,7 @@ def test_an_entry_comes_first_and_keeps_the_others(through):
 
 def test_a_failing_owner_comes_last_and_a_removed_one_not_at_all(through):
     sends(through(A, B, C, D, listed=(A, B, C, D)), SEGMENT, D, C, B, A)
-    sends(through(D, listed=(A, C, D), standings={C: Standing("down")}), SEGMENT, D, A, C)
+    sends(through(D, listed=(A, C, D), states={C: HealthState("down")}), SEGMENT, D, A, C)
 
 
 def test_flows_find_their_owner_with_every_backend_draining(through):

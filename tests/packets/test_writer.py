@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lbctl import LbctlError, backend_for
 from lbctl.addresses import format_endpoint
 from lbctl.datapath import layout, tables
-from lbctl.datapath.chunks import Chunks
+from lbctl.datapath.arena import Arena
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import SYN, VIP, numbered, quick
 from tests.packets.rig import PASS, Rig
@@ -58,8 +58,8 @@ def test_the_public_function_equals_the_data_path(rig, weights, seed, size, prot
 def test_every_backend_is_reached_on_either_side_of_the_slots_width(new_rig, count):
     pool = [str(IPv4Address("10.0.0.1") + n) for n in range(count)]
     rig = new_rig(SMALL_TABLES + service("web", pool, extra="table_size = 521"))
-    chunks, table = Chunks(rig.datapath.maps), rig.datapath.maps.state.tables[1]
-    assert len({tables.member_in(chunks, table, slot) for slot in range(521)}) == count
+    arena, table = Arena(rig.datapath.maps), rig.datapath.maps.state.tables[1]
+    assert len({tables.member_in(arena, table, slot) for slot in range(521)}) == count
     found = {rig.backend(numbered(number, SYN)) for number in range(5000)}
     assert found == set(pool)
 
@@ -166,7 +166,7 @@ def test_the_memory_of_tables_that_are_gone_is_given_back(new_pins):
     before = [rig.backend(numbered(number, SYN)) for number in range(50)]
     rig.configure(SMALL_TABLES + last)
     assert len(rig.datapath.maps.chunks) == 6
-    rig.datapath.writer.chunks.shrink()
+    rig.datapath.writer.arena.shrink()
     assert len(rig.datapath.maps.chunks) == len(list(directory.glob("chunk[0-9]*"))) == 2
     assert [rig.backend(numbered(number, SYN)) for number in range(50)] == before
     rig.configure(SMALL_TABLES + "".join(large))

@@ -7,9 +7,9 @@ from lbctl.config.check import parse_check
 from lbctl.config.service import Service
 from lbctl.decide import health
 from lbctl.decide.difference import moved_share
-from lbctl.decide.health import Standing
+from lbctl.decide.health import HealthState
 from lbctl.decide.membership import decide
-from lbctl.decide.routes import Readiness, wish_for
+from lbctl.decide.routes import Readiness, intent_for
 
 CHECK = parse_check({"type": "tcp", "rise": 2, "fall": 3, "interval": 1})
 ADDRESSES = {letter: parse_address(f"10.0.0.{n}") for n, letter in enumerate("abcz", 1)}
@@ -17,11 +17,11 @@ ADDRESSES = {letter: parse_address(f"10.0.0.{n}") for n, letter in enumerate("ab
 
 def history(results, check=CHECK):
     """One letter a second for the health after each result: ?, U or d."""
-    standing, letters = Standing(), ""
+    state, letters = HealthState(), ""
     for now, result in enumerate(results):
         step = health.after_pass if result == "+" else health.after_failure
-        standing = step(standing, check, "", now)
-        letters += {"unknown": "?", "up": "U", "down": "d"}[standing.health]
+        state = step(state, check, "", now)
+        letters += {"unknown": "?", "up": "U", "down": "d"}[state.health]
     return letters
 
 
@@ -55,10 +55,10 @@ def make(letters="abc", **keys):
     return Service.model_validate(table | keys)
 
 
-def standings(down="", unknown=""):
+def states(down="", unknown=""):
     """Those that are down fell a minute apart, in the order given."""
-    found = {ADDRESSES[c]: Standing("down", 60 * n, fell=True) for n, c in enumerate(down)}
-    return found | {ADDRESSES[c]: Standing() for c in unknown}
+    found = {ADDRESSES[c]: HealthState("down", 60 * n, fell=True) for n, c in enumerate(down)}
+    return found | {ADDRESSES[c]: HealthState() for c in unknown}
 
 
 def good(letters):
@@ -72,24 +72,24 @@ def serving(membership):
 @pytest.mark.parametrize(
     ("service", "states", "last_good", "expected", "condition"),
     [
-        (make(), standings(), "", "abc", "healthy"),
-        (make(), standings("a"), "abc", "bc", "healthy"),
-        (make("Abc"), standings(), "abc", "bc", "healthy"),
-        (make("ABC"), standings(), "abc", "", "empty"),
-        (make(), standings(unknown="c"), "ab", "ab", "healthy"),
-        (make(), standings("a", unknown="c"), "", "bc", "starting"),
-        (make("Abc"), standings(unknown="bc"), "a", "bc", "starting"),
-        (make(), standings("abc"), "c", "c", "failing"),
-        (make(), standings("abc"), "", "c", "failing"),
-        (make("abC"), standings("abc"), "c", "ab", "failing"),
-        (make(min_healthy=2), standings("ab"), "bc", "bc", "failing"),
-        (make("ABc", min_healthy=2), standings(), "bc", "c", "healthy"),
-        (make(min_healthy=0), standings("abc"), "c", "", "failing"),
-        (make("abz"), standings("a"), "ab", "b", "healthy"),
-        (make("abz"), standings("ab"), "b", "z", "healthy"),
-        (make("ABz"), standings(), "ab", "z", "healthy"),
-        (make("abz"), standings("b"), "z", "a", "healthy"),
-        (make("abz"), standings("abz"), "z", "z", "failing"),
+        (make(), states(), "", "abc", "healthy"),
+        (make(), states("a"), "abc", "bc", "healthy"),
+        (make("Abc"), states(), "abc", "bc", "healthy"),
+        (make("ABC"), states(), "abc", "", "empty"),
+        (make(), states(unknown="c"), "ab", "ab", "healthy"),
+        (make(), states("a", unknown="c"), "", "bc", "starting"),
+        (make("Abc"), states(unknown="bc"), "a", "bc", "starting"),
+        (make(), states("abc"), "c", "c", "failing"),
+        (make(), states("abc"), "", "c", "failing"),
+        (make("abC"), states("abc"), "c", "ab", "failing"),
+        (make(min_healthy=2), states("ab"), "bc", "bc", "failing"),
+        (make("ABc", min_healthy=2), states(), "bc", "c", "healthy"),
+        (make(min_healthy=0), states("abc"), "c", "", "failing"),
+        (make("abz"), states("a"), "ab", "b", "healthy"),
+        (make("abz"), states("ab"), "b", "z", "healthy"),
+        (make("ABz"), states(), "ab", "z", "healthy"),
+        (make("abz"), states("b"), "z", "a", "healthy"),
+        (make("abz"), states("abz"), "z", "z", "failing"),
     ],
 )
 def test_who_serves(service, states, last_good, expected, condition):
@@ -99,7 +99,7 @@ def test_who_serves(service, states, last_good, expected, condition):
 
 def test_backends_that_fall_in_one_round_are_all_the_last_good_set():
     states = {
-        ADDRESSES[c]: Standing("down", at, fell=True)
+        ADDRESSES[c]: HealthState("down", at, fell=True)
         for c, at in zip("abc", (9, 99, 100), strict=True)
     }
     assert serving(decide(make(), states, good("c"), 0, 1000)) == "bc"
@@ -146,4 +146,4 @@ READY = Readiness("web", "healthy", "healthy", "", reachable=True, confirmed=Tru
     ],
 )
 def test_when_a_vip_is_announced(obstacle, changes, action):
-    assert wish_for(obstacle, [READY._replace(**each) for each in changes]).action == action
+    assert intent_for(obstacle, [READY._replace(**each) for each in changes]).action == action

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from lbctl.config import bgp, check, discovery, features, fleet, node, schema, service
-from lbctl.daemon import openapi
 from lbctl.datapath.layout import Event, Verdict
+from lbctl.server import openapi
 from tests import reference
 
 ROOT = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ import pytest
 
 from lbctl.addresses import pad
 from lbctl.config import schema
-from lbctl.daemon.path_mtu import PathMtus
 from lbctl.datapath.hop import Hop
+from lbctl.network.path_mtu import PathMtus
 from tests.conftest import service
 
 OURS, BACKEND, OTHER = map(ip_address, ("192.0.2.11", "10.0.1.11", "10.9.9.9"))

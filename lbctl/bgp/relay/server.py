@@ -32,7 +32,7 @@ class Relay:
     def end(self, reason: str) -> None:
         """Withdraws everything, after which `work` returns."""
         self._ending = self._ending or reason
-        self._table.wish({}, complete=True)
+        self._table.intend({}, complete=True)
         self._wake()
 
     def last_report(self, reason: str) -> None:
@@ -80,7 +80,7 @@ class Relay:
             self._settings = request["settings"]
             self._table.configure(self._settings, time.time())
         if "wishes" in request:
-            self._table.wish(request["wishes"], request.get("complete", False))
+            self._table.intend(request["wishes"], request.get("complete", False))
         if "serial" in request:
             self._serial = request["serial"]
             self._wake()

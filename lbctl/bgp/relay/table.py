@@ -1,4 +1,4 @@
-"""From wishes and ExaBGP's events to the next command. No I/O."""
+"""From intents and ExaBGP's events to the next command. No I/O."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -36,7 +36,7 @@ class Table:
         self.sessions: dict[str, Session] = {}
         self.touched: set[str] = set()  # VIPs whose outcome may have changed
         self._settings: Settings | None = None
-        self._wishes: dict[str, str] = {}
+        self._intents: dict[str, str] = {}
         self._undecided = True
 
     def configure(self, settings: Settings, now: float) -> None:
@@ -56,17 +56,17 @@ class Table:
             name: each for name, each in self.sessions.items() if name in names or each.up
         }
 
-    def wish(self, wishes: Mapping[str, str | None], complete: bool) -> None:
+    def intend(self, intents: Mapping[str, str | None], complete: bool) -> None:
         if complete:
-            wishes = {**dict.fromkeys(self._wishes), **wishes}
-        for vip, action in wishes.items():
+            intents = {**dict.fromkeys(self._intents), **intents}
+        for vip, action in intents.items():
             if action:
-                self._wishes[vip] = action
+                self._intents[vip] = action
             else:
-                self._wishes.pop(vip, None)
-        self._undecided = "hold" in self._wishes.values()
+                self._intents.pop(vip, None)
+        self._undecided = "hold" in self._intents.values()
         for session in self.sessions.values():
-            self._review(session, wishes)
+            self._review(session, intents)
 
     def observe(self, event: dict[str, Any], now: float, clock: float) -> None:
         """`now` is Unix time, and `clock` monotonic."""
@@ -135,11 +135,11 @@ class Table:
 
     def _review_all(self, session: Session) -> None:
         queued = [vip for queue in session.to_withdraw.values() for vip in queue]
-        self._review(session, [*self._wishes, *session.sent, *queued])
+        self._review(session, [*self._intents, *session.sent, *queued])
 
     def _review(self, session: Session, vips: Iterable[str]) -> None:
         for vip in vips:
-            session.review(vip, family_of(vip), self._wishes.get(vip))
+            session.review(vip, family_of(vip), self._intents.get(vip))
             self.touched.add(vip)
 
 

@@ -1,0 +1,242 @@
+// The packets' use of the connection table: following an entry, and making one.
+#pragma once
+
+#include "contest.h"
+#include "flood.h"
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct bucket);
+} flows4 SEC(".maps");
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct bucket6);
+} flows6 SEC(".maps");
+
+// By family. Set at load, since a program keeps its two tables for life.
+const volatile u32 bucket_masks[2];
+
+// Where a flow is in the connection table, or may be put.
+struct flow_position {
+	u64 hash;
+	struct bucket *first;
+	struct bucket *second; // looked up only if the flow is not in the first
+	struct flow_entry *entry;
+	u64 detail;
+};
+
+INLINE struct bucket *bucket_at(bool ipv6, u32 index)
+{
+	return ipv6 ? bpf_map_lookup_elem(&flows6, &index) : bpf_map_lookup_elem(&flows4, &index);
+}
+
+INLINE struct flow_position locate_flow(const struct flow *flow)
+{
+	struct flow_position at = {.hash = flow_hash(flow, &state.secret)};
+	u32 mask = flow->ipv6 ? bucket_masks[1] : bucket_masks[0];
+
+	at.first = bucket_at(flow->ipv6, first_bucket(at.hash, mask));
+	if (unlikely(!at.first))
+		return at;
+	at.entry = bucket_find(at.first, flow, at.hash, &state.secret, &at.detail);
+	if (likely(at.entry))
+		return at;
+	at.second = bucket_at(flow->ipv6, second_bucket(at.hash, mask));
+	if (at.second)
+		at.entry = bucket_find(at.second, flow, at.hash, &state.secret, &at.detail);
+	return at;
+}
+
+INLINE const struct flow_rule *rules_of(const struct flow *flow)
+{
+	return state.rules[flow->protocol & 1]; // UDP's number is odd, and TCP's even
+}
+
+INLINE const struct flow_rule *rule_of(const struct flow *flow, u64 detail)
+{
+	return &rules_of(flow)[entry_state(detail)];
+}
+
+INLINE bool has_entry(const struct flow_position *at, const struct flow *flow, u32 now)
+{
+	return at->entry && entry_age(at->detail, now) < rule_of(flow, at->detail)->followed;
+}
+
+INLINE bool member_keeps(u64 detail, u32 service)
+{
+	return member_at(entry_member(detail))->keeps_flows_of == service;
+}
+
+INLINE void rewrite_entry(const struct flow_position *at, const struct flow *flow, u64 detail)
+{
+	WRITE_ONCE(at->entry->sealed, flow_sealed(flow, at->hash, detail, &state.secret));
+	WRITE_ONCE(at->entry->detail, detail);
+}
+
+// A real close is over within so many ticks of its FIN.
+#define CLOSE_TICKS 2
+
+// The state that a packet other than a SYN leaves its entry in. A FIN was not the client's if data
+// follows it, or a packet after a long silence.
+INLINE u32 state_after(u64 detail, const struct decision *packet, u32 now)
+{
+	u32 before = entry_state(detail), age = entry_age(detail, now);
+
+	if (packet->flow.protocol == PROTOCOL_UDP)
+		return FLOW_DATAGRAMS;
+	if (unlikely(packet->tcp_flags & TCP_RST))
+		return before == FLOW_FRESH ? FLOW_FRESH : FLOW_RESET;
+	if (unlikely(packet->tcp_flags & TCP_FIN))
+		return FLOW_CLOSING;
+	if (likely(before != FLOW_CLOSING && before != FLOW_HALF_CLOSED) || packet->has_data ||
+	    age >= state.rules[0][FLOW_CLOSING].held)
+		return FLOW_ESTABLISHED;
+	return before == FLOW_CLOSING && age <= CLOSE_TICKS ? FLOW_CLOSING : FLOW_HALF_CLOSED;
+}
+
+// Returns the member of the flow's entry, and keeps the entry alive; or zero if none may be
+// followed. A short cut passes no `whole` decision, and leaves the rare cases to the general path.
+INLINE u32 follow_flow(const struct decision *packet, const struct decision *whole,
+                       struct counters *count)
+{
+	const struct flow *flow = &packet->flow;
+	struct flow_position at = locate_flow(flow);
+	u32 now = clock_now(), before = entry_state(at.detail), member = entry_member(at.detail);
+
+	if (!has_entry(&at, flow, now))
+		return 0;
+	if (unlikely(before == FLOW_CONTESTED)) {
+		if (!whole)
+			return 0;
+		u32 winner = settle_contest(whole, at.hash, member);
+
+		if (!winner && member_keeps(at.detail, packet->service))
+			return member;
+		member = winner ?: member;
+		at.detail = entry_detail(flow->ports, member, FLOW_ESTABLISHED, now);
+		rewrite_entry(&at, flow, at.detail);
+	}
+	if (!member_keeps(at.detail, packet->service)) {
+		count->events[EVENT_FLOW_MOVED] += whole != NULL;
+		return 0;
+	}
+	u32 after = state_after(at.detail, packet, now);
+	u64 detail = entry_detail(flow->ports, member, after, now);
+
+	if (before == FLOW_FRESH && packet->tcp_flags == TCP_ACK)
+		count->flood_score -= FLOOD_EVICTION + 1;
+	// A closing entry keeps the time of its FIN.
+	if (detail != at.detail && (after != FLOW_CLOSING || packet->tcp_flags & TCP_FIN))
+		WRITE_ONCE(at.entry->detail, detail);
+	return member;
+}
+
+// Returns the detail of the flow's entry if that is in its first bucket, as nearly all are.
+INLINE u64 lookup_first_bucket(const struct flow *flow)
+{
+	u64 hash = flow_hash(flow, &state.secret), detail = 0;
+	struct bucket *bucket = bucket_at(flow->ipv6, first_bucket(hash, bucket_masks[flow->ipv6]));
+
+	if (likely(bucket))
+		bucket_find(bucket, flow, hash, &state.secret, &detail);
+	return detail;
+}
+
+// An entry's stamp is the time of its last packet. It is written only for a packet that has matched
+// a frontend of the member's service and passed that service's lists, so while it is recent, later
+// packets skip both checks and write nothing. After a change that could alter either result, the
+// daemon sets `distrusted_stamp`, which sends each flow through the checks again.
+INLINE bool is_recent(u64 detail, u8 protocol)
+{
+	u32 now = clock_now(), slack = state.settings.stamp_slack;
+	u32 steady = FLOW_ESTABLISHED | (protocol & 1);
+	u64 news = detail >> STATE_SHIFT ^ steady ^ (now & STAMP_MASK) << 3;
+
+	return likely(!(news & ~(slack << 3))) &&
+	       likely((now | slack) + 1 != state.settings.distrusted_stamp);
+}
+
+// follow_flow() for an ICMP error, which is about a flow but not part of it, and changes nothing.
+INLINE u32 peek_flow(u32 service, const struct flow *flow)
+{
+	struct flow_position at = locate_flow(flow);
+
+	if (has_entry(&at, flow, clock_now()) && member_keeps(at.detail, service))
+		return entry_member(at.detail);
+	return 0;
+}
+
+INLINE u32 lookup_in_family(const struct decision *decision, bool ipv6, struct counters *count)
+{
+	struct decision packet = {.flow = decision->flow,
+	                          .service = decision->service,
+	                          .tcp_flags = decision->tcp_flags,
+	                          .has_data = decision->has_data};
+
+	packet.flow.ipv6 = ipv6;
+	return decision->icmp_error ? peek_flow(packet.service, &packet.flow)
+	                            : follow_flow(&packet, decision, count);
+}
+
+OUTLINE u32 lookup_member(const struct decision *decision)
+{
+	struct counters *count = own_counters();
+
+	if (!decision || !count)
+		return 0;
+	// With a constant family, the verifier sees each table used with its own size of bucket.
+	return decision->flow.ipv6 ? lookup_in_family(decision, true, count)
+	                           : lookup_in_family(decision, false, count);
+}
+
+// A SYN has found an entry of a connection that may be alive, and must not cost it its member.
+INLINE void meet_connection(struct decision *decision, const struct flow_position *at, u32 now)
+{
+	u32 owner = entry_member(at->detail), after = FLOW_RESET;
+	bool is_open = entry_age(at->detail, now) < rule_of(&decision->flow, at->detail)->open;
+
+	if (owner != decision->member || entry_state(at->detail) == FLOW_CONTESTED) {
+		decision->member = open_contest(decision, at->hash, owner, is_open);
+		after = FLOW_CONTESTED;
+	} else if (is_open) {
+		return;
+	}
+	WRITE_ONCE(at->entry->detail, entry_detail(decision->flow.ports, owner, after, now));
+}
+
+// Returns the victim, as flow_insert() does. A stateless service only corrects what entries it has.
+INLINE u32 store_in_family(struct decision *decision, bool ipv6)
+{
+	struct flow flow = decision->flow;
+
+	flow.ipv6 = ipv6;
+	struct flow_position at = locate_flow(&flow);
+	bool syn = decision->tcp_flags & TCP_SYN;
+	u32 now = clock_now();
+	u32 first = syn || flow.protocol == PROTOCOL_UDP ? FLOW_FRESH : FLOW_ADOPTED;
+	u64 detail = entry_detail(flow.ports, decision->member, first, now);
+
+	if (at.entry) {
+		if (syn && entry_state(at.detail) != FLOW_FRESH && has_entry(&at, &flow, now) &&
+		    member_keeps(at.detail, decision->service))
+			meet_connection(decision, &at, now);
+		else
+			rewrite_entry(&at, &flow, detail);
+		return VICTIM_FREE;
+	}
+	if (!at.first || !at.second || decision->features & FEATURE_NO_INSERT)
+		return VICTIM_FREE;
+	return flow_insert(at.first, at.second, &flow, at.hash, detail, &state.secret,
+	                   rules_of(&flow), now, VICTIM_LEAST);
+}
+
+OUTLINE u32 store_member(struct decision *decision)
+{
+	if (!decision)
+		return VICTIM_FREE;
+	return decision->flow.ipv6 ? store_in_family(decision, true)
+	                           : store_in_family(decision, false);
+}

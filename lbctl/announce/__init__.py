@@ -1,0 +1,1 @@
+"""Ways of attracting the VIPs' traffic to this balancer."""

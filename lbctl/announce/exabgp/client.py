@@ -1,0 +1,126 @@
+"""The daemon's end of one connection to the relay."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from lbctl import files
+from lbctl.addresses import Vip
+from lbctl.announce.exabgp import render
+from lbctl.announce.exabgp.instance import Instance, Streams
+from lbctl.announce.exabgp.setup import Setup
+from lbctl.bgp import protocol
+from lbctl.bgp.protocol import Report, Request
+from lbctl.decide.routes import RouteIntent
+from lbctl.errors import LbctlError
+
+
+@dataclass
+class Desired:
+    """Only the latest is kept, so nothing piles up while the relay is slow or away."""
+
+    setup: Setup | None = None
+    intents: dict[Vip, RouteIntent] | None = None
+    serial: int = 0
+    heartbeat: bool = False  # one is waiting to be passed on
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def revise(self) -> None:
+        self.serial += 1
+        self.changed.set()
+
+
+def _difference(
+    old: Mapping[Vip, RouteIntent], new: Mapping[Vip, RouteIntent]
+) -> dict[str, str | None]:
+    left = dict(old)
+    changes: dict[str, str | None] = {}
+    for vip, intent in new.items():
+        before = left.pop(vip, None)
+        if before is None or before.action != intent.action:
+            changes[str(vip)] = intent.action
+    return changes | dict.fromkeys(map(str, left))
+
+
+class Client:
+    def __init__(self, instance: Instance, streams: Streams, desired: Desired) -> None:
+        self._instance = instance
+        self._reader, self._writer = streams
+        self._desired = desired
+        self._told = Desired(serial=-1)
+        self._silence = protocol.Silence()
+        self._understood = asyncio.Event()
+        self._ending = "its relay ended"
+        self.problem: str | None = None
+
+    async def run(self, on_report: Callable[[Report], None]) -> str:
+        """Returns why the connection ended."""
+        jobs = (self._receive(on_report), self._send(), self._watch())
+        tasks = [asyncio.create_task(job) for job in jobs]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            return self._ending
+        finally:
+            for task in tasks:
+                task.cancel()
+            self._writer.close()
+
+    def tell(self) -> None:
+        """Sends what the relay has not heard yet."""
+        if self._understood.is_set() and (request := self._request()):
+            self._writer.write(protocol.encode(request))
+
+    async def _watch(self) -> None:
+        await self._silence.watch()
+        self._ending = "it or its relay stopped answering"
+
+    async def _receive(self, on_report: Callable[[Report], None]) -> None:
+        while report := await self._read():
+            if report.get("version") != protocol.VERSION:
+                await self._instance.stop()
+                raise LbctlError("its relay is of another release; if this repeats, restart lbctl")
+            self._silence.broken()
+            self._understood.set()
+            self._ending = report["ending"] or self._ending
+            on_report(report)
+
+    async def _read(self) -> Report | None:
+        try:
+            report: Report = json.loads(await self._reader.readuntil())
+        except (ConnectionError, asyncio.IncompleteReadError):
+            return None
+        return report
+
+    async def _send(self) -> None:
+        await self._understood.wait()
+        while True:
+            self._desired.changed.clear()
+            self.tell()
+            try:
+                await self._writer.drain()
+            except ConnectionError:
+                return
+            await self._desired.changed.wait()
+
+    def _request(self) -> Request:
+        desired, told, request = self._desired, self._told, Request()
+        if desired.heartbeat:
+            request["heartbeat"], desired.heartbeat = True, False
+        if desired.setup and desired.setup is not told.setup:
+            try:
+                self._instance.write_configuration(desired.setup)
+            except files.NotWritten as error:  # tried again with each heartbeat
+                self.problem = f"BGP keeps its last settings: {error}"
+            else:
+                request["settings"] = render.settings(desired.setup)
+                told.setup, self.problem = desired.setup, None
+        if desired.intents is not None and desired.intents is not told.intents:
+            request["wishes"] = _difference(told.intents or {}, desired.intents)
+            request["complete"] = told.intents is None
+        if desired.serial != told.serial:
+            request["serial"] = desired.serial
+        told.intents, told.serial = desired.intents, desired.serial
+        return request

@@ -1,0 +1,1 @@
+"""The daemon's core: inputs, the plan made from them, and the reconciler that applies it."""

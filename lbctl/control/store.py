@@ -1,0 +1,98 @@
+"""What the daemon remembers across restarts: the node's drain, and each service's health and
+past tables."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, Field, FiniteFloat, PlainValidator
+
+from lbctl import clock
+from lbctl.addresses import Address, parse_address
+from lbctl.decide.health import Health, HealthState
+from lbctl.decide.membership import LONG_AGO, GoodSet
+from lbctl.errors import LbctlError
+from lbctl.placement.history import History
+from lbctl.stored import Folder
+
+_Address = Annotated[Address, PlainValidator(parse_address)]
+
+
+class Memory(NamedTuple):
+    states: Mapping[Address, HealthState]
+    good: GoodSet
+    history: History | None = None
+
+
+class _NodeFile(BaseModel):
+    drained: bool
+
+
+class _StoredHealth(BaseModel):
+    health: Health
+    since: FiniteFloat
+    reason: str
+    flaps: Annotated[int, Field(ge=0)]
+    recovered: bool
+    fell: bool
+
+
+class _ServiceFile(BaseModel):
+    backends: dict[_Address, _StoredHealth]
+    good: dict[_Address, FiniteFloat]
+    history: Annotated[History, PlainValidator(History.from_json)] | None = None
+    clock: tuple[str, FiniteFloat] | None = None
+
+
+class Store:
+    def __init__(self, state_dir: str, interface: str) -> None:
+        self._directory = Path(state_dir, interface)
+        self._node = Folder(self._directory, _NodeFile)
+        # Not synced: these are for a daemon's death, and after a power cut checks begin again.
+        self._services = Folder(self._directory / "services", _ServiceFile, durable=False)
+
+    def load_drained(self) -> bool:
+        try:
+            node = self._node.load("node")
+        except LbctlError as error:
+            raise LbctlError(f"{error}; delete it to start undrained") from None
+        return bool(node and node.drained)
+
+    def save_drained(self, drained: bool) -> None:
+        self._node.save({"node": {"drained": drained}})
+
+    def load_services(self) -> dict[str, Memory]:
+        found = self._services.load_all("its backends are checked afresh")
+        return {name: _from_file(each) for name, each in found.items()}
+
+    def save_services(self, memories: Mapping[str, Memory | None]) -> None:
+        for name, memory in memories.items():
+            self._services.save({name: _to_file(memory) if memory else None})
+
+    def erase(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def _from_file(file: _ServiceFile) -> Memory:
+    states = {address: HealthState(**vars(each)) for address, each in file.backends.items()}
+    return _shifted(Memory(states, file.good, file.history), clock.correction(file.clock))
+
+
+def _to_file(memory: Memory) -> dict[str, Any]:
+    states, good, history = _shifted(memory, clock.step())
+    fields = list(_StoredHealth.model_fields)
+    return {
+        "backends": {
+            str(address): {field: getattr(state, field) for field in fields}
+            for address, state in states.items()
+        },
+        "good": {str(address): since for address, since in good.items()},
+        "history": history and history.to_json(),
+        "clock": clock.note(),
+    }
+
+
+def _shifted(memory: Memory, seconds: float) -> Memory:
+    good = {a: since if since == LONG_AGO else since + seconds for a, since in memory.good.items()}
+    return Memory(memory.states, good, memory.history and memory.history.shifted(seconds))

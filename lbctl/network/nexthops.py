@@ -1,0 +1,178 @@
+"""Follows the kernel's links, routes and neighbours, and derives each backend's hop from them."""
+
+import errno
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterable, Mapping
+
+from pyroute2 import IPRoute
+from pyroute2.netlink.rtnl.marshal import MarshalRtnl
+
+from lbctl.addresses import Address
+from lbctl.config.schema import Config
+from lbctl.datapath.hop import Hop
+from lbctl.kernel import netlink
+from lbctl.kernel.netlink import Link, Route
+from lbctl.network.neighbours import Key, Neighbours
+
+# Link, neighbour, and for each family address, route and rule; and next-hop objects.
+_GROUPS = (1, 3, 5, 7, 8, 9, 11, 19, 32)
+_SOL_NETLINK, _ADD_MEMBERSHIP = 270, 1
+_LINK_AND_ADDRESS_MESSAGES = (16, 17, 20, 21)
+_NEIGHBOUR_MESSAGES = (28, 29)
+_EVENTS_A_POLL = 4096
+_FIRST_ANSWER_SECONDS = 1.2  # long enough for the kernel's second try
+
+
+class NextHops:
+    """Blocks, and belongs to the thread that made it. `links` and `hops` are replaced whole,
+    never changed, so any thread may read them."""
+
+    def __init__(self) -> None:
+        self.events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self.events.bind((0, 0))
+        for group in _GROUPS:
+            self.events.setsockopt(_SOL_NETLINK, _ADD_MEMBERSHIP, group)
+        self.events.setblocking(False)
+        self._netlink = IPRoute(groups=0)
+        self._finder = netlink.RouteFinder()
+        self._parser = MarshalRtnl()
+        self._neighbours = Neighbours(self._netlink)
+        self._config: Config | None = None
+        self._routes: dict[Address, Route | str] = {}
+        self.links = netlink.current_links()
+        self._links_stale = False
+        self.hops: Mapping[Address, Hop] = {}
+        self.generation = 0  # rises when a link, an address or a route changes
+
+    def track(self, config: Config, addresses: frozenset[Address]) -> None:
+        """Follows these backends from now on, and gives new neighbours a moment to answer."""
+        self.poll()
+        old, self._config = self._config, config
+        # These operations reuse the hashes that are stored.
+        new, gone = addresses.difference(self._routes), set(self._routes) - addresses
+        self._routes |= {address: self._finder.find(address) for address in new}
+        for address in gone:
+            del self._routes[address]
+        silent = self._want_neighbours() if new or gone else set()
+        if old is None or old.node != config.node or self._any_local(old.vips ^ config.vips):
+            self.hops = self._derive(addresses)
+        elif new or gone:
+            hops = dict(self.hops) | self._derive(new)
+            for address in gone:
+                del hops[address]
+            self.hops = hops
+        deadline = time.monotonic() + _FIRST_ANSWER_SECONDS
+        while silent - self._neighbours.macs.keys() and (left := deadline - time.monotonic()) > 0:
+            select.select([self.events], [], [], left)
+            self.poll()
+
+    def tend(self) -> None:
+        self._neighbours.tend()
+
+    def poll(self) -> None:
+        """Takes in what the kernel has announced."""
+        links_changed, routes_changed = self._links_stale, False
+        answered: set[Key | None] = set()
+        for _ in range(_EVENTS_A_POLL):
+            try:
+                data = self.events.recv(1 << 16)
+            except BlockingIOError:
+                break
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self._neighbours.reread()  # events were lost, so anything may have changed
+                links_changed = True
+                continue
+            (kind,) = struct.unpack_from("H", data, 4)
+            if kind in _NEIGHBOUR_MESSAGES:
+                answered.update(map(self._neighbours.notice, self._parser.parse(data)))
+            elif kind in _LINK_AND_ADDRESS_MESSAGES:
+                links_changed = True
+            else:
+                routes_changed = True
+
+        if links_changed:
+            try:
+                self.links, self._links_stale = netlink.current_links(), False
+            except OSError:  # no descriptor to spare; the next poll tries again
+                self._links_stale = True
+        if links_changed or routes_changed:
+            self._routes = {address: self._finder.find(address) for address in self._routes}
+            self._want_neighbours()
+            self.hops = self._derive(self._routes)
+            self.generation += 1
+        elif answered - {None}:
+            affected = (a for a, route in self._routes.items() if _key(a, route) in answered)
+            self.hops = {**self.hops, **self._derive(affected)}
+
+    def _any_local(self, vips: frozenset[Address]) -> bool:
+        """Only a VIP that this host has too bears on the choice of a source address."""
+        return any(address in vips for link in self.links.values() for address in link.addresses)
+
+    def _want_neighbours(self) -> set[Key]:
+        keys = {key: a for a, route in self._routes.items() if (key := _key(a, route))}
+        return self._neighbours.want(keys, (key for key, a in keys.items() if key[1] != a))
+
+    def _derive(self, addresses: Iterable[Address]) -> dict[Address, Hop]:
+        hops: dict[Address, Hop] = {}
+        shared: dict[tuple[int, Route | str], Hop] = {}
+        for address in addresses:
+            route = self._routes[address]
+            if (hop := shared.get((address.version, route))) is None:
+                hop = self._hop(address, route)
+                if isinstance(route, str) or route.gateway:
+                    shared[address.version, route] = hop
+            hops[address] = hop
+        return hops
+
+    def _hop(self, address: Address, route: Route | str) -> Hop:
+        if isinstance(route, str):
+            return Hop(no_route=f"no route ({route}); add one")
+        assert self._config
+        if route.local:
+            if not (own := netlink.named(self.links, self._config.node.interface)) or not own.mac:
+                return Hop(no_route="the balancer's interface is gone")
+            return Hop(own.name, address, own.mac, own.mac, address, own.mtu, local=True)
+        device = self.links.get(route.device)
+        if device is None or device.mac is None:
+            name = device.name if device else "a device that is gone"
+            return Hop(no_route=f"its route leaves by {name}, which is not Ethernet")
+        port = self.links.get(device.parent or 0, device) if device.vlan else device
+        if (source := self._source(address.version, route, device)) is None:
+            return Hop(
+                no_route=f"{device.name} has no IPv{address.version} address to send from; "
+                "add one, or set node.outer_source"
+            )
+        neighbour = route.gateway or address
+        return Hop(
+            device=device.name,
+            neighbour=neighbour,
+            mac=self._neighbours.macs.get((device.index, neighbour)),
+            own_mac=device.mac,
+            source=source,
+            mtu=min(device.mtu, route.mtu or device.mtu),
+            vlan=device.vlan,
+            redirect=0 if port.name == self._config.node.interface else port.index,
+            routed=route.gateway is not None,
+        )
+
+    def _source(self, version: int, route: Route, device: Link) -> Address | None:
+        """The device's own address passes a router's strict source filter."""
+        assert self._config
+        for prefix in self._config.node.outer_source:
+            if prefix.version == version:
+                return prefix.network_address
+        vips, chosen = self._config.vips, route.source
+        if chosen in vips or (chosen and chosen.version == 6 and chosen.is_link_local):
+            chosen = None
+        return chosen if chosen in device.addresses else device.address(version, vips) or chosen
+
+
+def _key(address: Address, route: Route | str) -> Key | None:
+    if isinstance(route, str) or route.local:
+        return None
+    return route.device, route.gateway or address

@@ -1,0 +1,1 @@
+"""The API, metrics and the status page. They read the published state, and own none."""

@@ -1,0 +1,154 @@
+"""The Prometheus page.
+
+The lines are written directly: prometheus-client needs several seconds for the half a million
+series of a large site. The tests read them back with promtool.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, chain
+
+from lbctl.api.types import FleetStatus, ServiceStatus, Status
+from lbctl.health.monitor import LATENCY_BUCKETS, Monitor
+from lbctl.server.snapshot import Snapshot
+
+Samples = Iterable[tuple[str, float]]  # each a label set and a value
+
+_CONDITIONS = ("healthy", "starting", "failing", "empty")
+
+
+def labels(**pairs: object) -> str:
+    def escape(value: object) -> str:
+        return str(value).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+
+    return "{" + ",".join(f'{name}="{escape(value)}"' for name, value in pairs.items()) + "}"
+
+
+def render(status: Status, snapshot: Snapshot, monitor: Monitor, fleet: FleetStatus) -> bytes:
+    services = _services(list(map(snapshot.summary, snapshot.config.services)))
+    parts = chain(_node(status), _flows(status), services, _backends(snapshot), _checks(monitor))
+    return b"".join(text.encode() for text in chain(parts, _bgp(status), _fleet(fleet)))
+
+
+def _family(name: str, meaning: str, samples: Samples) -> str:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    lines = "".join([f"lbctl_{name}{where} {+value}\n" for where, value in samples])
+    return f"# HELP lbctl_{name} {meaning}\n# TYPE lbctl_{name} {kind}\n{lines}"
+
+
+def _single(name: str, meaning: str, value: float) -> str:
+    return _family(name, meaning, [("", value)])
+
+
+def _by(label: str, counts: Mapping[str, float]) -> Samples:
+    return [(labels(**{label: key}), count) for key, count in counts.items()]
+
+
+def _node(status: Status) -> Iterator[str]:
+    identity = labels(release=status["release"], interface=status["interface"])
+    reload = status["last_reload"]
+    yield _family("info", "The running release.", [(identity, 1)])
+    yield _single("start_time_seconds", "When the daemon started.", status["started"])
+    yield _single(
+        "programmed", "Whether the data path is attached and current.", status["programmed"]
+    )
+    yield _single("xdp_native", "Whether XDP runs in native mode.", status["mode"] == "native")
+    yield _single("last_reload_successful", "Whether the last reload held.", not reload["error"])
+    yield _single("last_reload_timestamp_seconds", "When a reload was last tried.", reload["at"])
+    yield _family("packets_total", "Packets not dropped.", _by("verdict", status["verdicts"]))
+    yield _family("drops_total", "Packets dropped.", _by("reason", status["drops"]))
+    yield _family("events_total", "Events in the data path.", _by("event", status["events"]))
+    filtered = (
+        (labels(filter=each["name"], verdict=verdict), count)
+        for each in status["filters"]
+        for verdict, count in each["verdicts"].items()
+    )
+    yield _family("filter_packets_total", "Packets that an operator's filter saw.", filtered)
+
+
+def _flows(status: Status) -> Iterator[str]:
+    events = status["events"]
+    tables = [(labels(family=f"ipv{t['family']}"), t) for t in status["flow_tables"]]
+    evictions = {
+        "confirmed": events["flow_evicted"],
+        "unconfirmed": events["unconfirmed_flow_evicted"],
+    }
+    yield _family("flow_table_entries", "Flows remembered.", [(k, t["entries"]) for k, t in tables])
+    yield _family("flow_table_capacity", "Flows that fit.", [(k, t["capacity"]) for k, t in tables])
+    yield _single("flow_table_hits_total", "Packets that followed an entry.", events["flow_hit"])
+    yield _single("flow_table_misses_total", "Packets that Maglev placed.", events["flow_miss"])
+    yield _family("flow_table_evictions_total", "Live entries overwritten.", _by("kind", evictions))
+
+
+def _services(services: list[ServiceStatus]) -> Iterator[str]:
+    named = [(labels(service=service["name"]), service) for service in services]
+    for name, meaning, key in (
+        ("service_packets_total", "Packets forwarded.", "packets"),
+        ("service_bytes_total", "Bytes forwarded, without link and outer headers.", "bytes"),
+        ("service_new_flows_total", "Flows given a backend.", "new_flows"),
+        ("service_drops_total", "Packets dropped.", "drops"),
+        ("service_backends", "Backends configured.", "configured"),
+        ("service_backends_serving", "Backends that take new flows.", "serving"),
+    ):
+        yield _family(name, meaning, _column(named, key))
+    past = [(where, its["tables"]) for where, each in named if (its := each["second_chance"])]
+    yield _family("service_past_tables", "Tables remembered for second chance.", past)
+    conditions = [
+        (labels(service=service["name"], condition=condition), service["condition"] == condition)
+        for service in services
+        for condition in _CONDITIONS
+    ]
+    yield _family("service_condition", "The service's present condition is 1.", conditions)
+
+
+def _backends(snapshot: Snapshot) -> Iterator[str]:
+    services = {name: snapshot.columns(name) for name in snapshot.config.services}
+    places = {
+        name: [f'{start},backend="{address!s}"}}' for address in columns.addresses]
+        for name, columns in services.items()
+        for start in [labels(service=name)[:-1]]
+    }
+    for name, meaning, key in (
+        ("backend_packets_total", "Packets forwarded.", "packets"),
+        ("backend_bytes_total", "Bytes forwarded.", "bytes"),
+        ("backend_flows", "Open flows in the connection table.", "flows"),
+        ("backend_up", "Whether the backend passes its check.", "up"),
+    ):
+        rows = (zip(places[each], getattr(services[each], key), strict=True) for each in services)
+        yield _family(name, meaning, chain.from_iterable(rows))
+
+
+def _column(named: Iterable[tuple[str, Mapping[str, object]]], key: str) -> Samples:
+    return ((where, value) for where, row in named if isinstance(value := row[key], int))
+
+
+def _checks(monitor: Monitor) -> Iterator[str]:
+    yield _family("checks_total", "Rounds of health probes.", _by("result", monitor.results))
+    name, counts = "lbctl_check_duration_seconds", list(accumulate(monitor.latencies))
+    yield f"# HELP {name} How long health probes took.\n# TYPE {name} histogram\n"
+    for bound, count in zip((*LATENCY_BUCKETS, "+Inf"), counts, strict=True):
+        yield f"{name}_bucket{labels(le=bound)} {count}\n"
+    yield f"{name}_sum {monitor.latency_sum}\n{name}_count {counts[-1]}\n"
+
+
+def _fleet(fleet: FleetStatus) -> Iterator[str]:
+    """Without a fleet the families have no samples, so that no alert fires."""
+    odd = sum(not balancer["agrees"] for balancer in fleet["balancers"])
+    for name, meaning, value in (
+        ("connected", "Whether etcd is within reach.", fleet["connected"]),
+        ("current", "Whether etcd's revision is one that this balancer runs.", fleet["current"]),
+        ("revision", "The revision that this balancer runs.", fleet["revision"]),
+        ("balancers", "Balancers with a lease.", len(fleet["balancers"])),
+        ("disagreeing_balancers", "Those with another revision or other tables.", odd),
+        ("shared_health", "Whether the health checks are shared.", fleet["shared_health"]),
+        ("isolated", "Whether it withdrew for failing to reach backends.", fleet["isolated"]),
+    ):
+        yield _family(f"fleet_{name}", meaning, [("", value)] if fleet["enabled"] else [])
+
+
+def _bgp(status: Status) -> Iterator[str]:
+    bgp = status["bgp"]
+    peers = {peer["address"]: peer["state"] == "established" for peer in bgp["peers"]}
+    routes = {route["vip"]: route["announced"] for route in bgp["routes"] if bgp["enabled"]}
+    yield _single("node_drained", "Whether the node has been drained.", bgp["drained"])
+    yield _family("bgp_peer_up", "Whether the session is established.", _by("peer", peers))
+    yield _family("bgp_vip_announced", "Whether the VIP is announced.", _by("vip", routes))

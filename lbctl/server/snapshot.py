@@ -1,0 +1,158 @@
+"""Describes the services and their backends at one moment, in the API's terms."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lbctl import clock
+from lbctl.addresses import Address
+from lbctl.api import types
+from lbctl.config.service import Service
+from lbctl.control.reconciler import Balancer
+from lbctl.datapath.balancer import Census
+from lbctl.datapath.hop import Hop
+from lbctl.decide.membership import Membership
+
+
+def next_hop(hop: Hop) -> types.NextHop:
+    return types.NextHop(
+        device=hop.device or None,
+        via=str(hop.neighbour) if hop.neighbour else None,
+        mac=hop.mac.hex(":") if hop.mac else None,
+        source=str(hop.source) if hop.source else None,
+        mtu=hop.mtu or None,
+        problem=hop.problem,
+    )
+
+
+def _second_chance(service: Service, membership: Membership) -> types.SecondChance | None:
+    if not membership.history:
+        return None
+    keep, past = service.second_chance_history, membership.plan.past
+    until = next(
+        (
+            each.ended + keep + clock.step()
+            for each in membership.history.past
+            if each.recipe in past
+        ),
+        None,
+    )
+    return types.SecondChance(history=keep, tables=len(past), until=until)
+
+
+class Columns(NamedTuple):
+    addresses: list[Address]
+    packets: list[int]
+    bytes: list[int]
+    flows: list[int]
+    up: list[int]
+
+
+class Snapshot:
+    """The counters and decisions at one moment. Take it under the balancer's lock; then any
+    thread may read it."""
+
+    def __init__(self, balancer: Balancer, census: Census) -> None:
+        writer = balancer.datapath.writer
+        self.config, self.census, self._hops = balancer.config, census, balancer.hops
+        self._memberships = dict(balancer.memberships)
+        self._watches = dict(balancer.monitor.by_service)
+        self._service_ids = {name: writer.members.service_ids[name] for name in self._memberships}
+        self._member_ids = {n: writer.members.ids[n].copy() for n in self._service_ids.values()}
+        records = balancer.datapath.maps.state.services
+        self._retired = {
+            n: (records[n].retired.packets, records[n].retired.bytes) for n in self._member_ids
+        }
+        self._traffic = writer.counters.members(writer.members.high_water)
+        self._service_counters = writer.counters.services()
+        self.verdicts, self.events = writer.counters.verdicts(), writer.counters.events()
+        self.flow_tables = [
+            types.FlowTableStatus(
+                family=version, capacity=table.capacity, entries=census.entries[version]
+            )
+            for version, table in balancer.datapath.programs.flows.items()
+        ]
+        self._hop_reports: dict[int, tuple[Hop, types.NextHop]] = {}
+
+    @property
+    def drops(self) -> dict[str, int]:
+        counts = self.verdicts.items()
+        return {name.removeprefix("drop_"): n for name, n in counts if name.startswith("drop_")}
+
+    def services(self, brief: bool = False) -> Iterator[types.ServiceStatus]:
+        return (self.service(name, brief) for name in self.config.services)
+
+    def service(self, name: str, brief: bool = False) -> types.ServiceStatus:
+        status = self.summary(name)
+        status["backends"] = list(self._backends(name, brief))
+        return status
+
+    def summary(self, name: str) -> types.ServiceStatus:
+        """With no backends."""
+        service, membership = self.config.services[name], self._memberships[name]
+        number = self._service_ids[name]
+        members, (packets, size) = self._member_ids[number].values(), self._retired[number]
+        return types.ServiceStatus(
+            name=name,
+            protocol=service.protocol,
+            vips=list(map(str, service.vip)),
+            ports=[port if isinstance(port, int) else str(port) for port in service.port],
+            forward=service.forward,
+            hash=service.hash,
+            second_chance=_second_chance(service, membership),
+            condition=membership.condition,
+            reason=membership.reason,
+            serving=sum(role in ("serving", "warming") for role in membership.roles),
+            configured=len(service.backends),
+            packets=packets + sum(self._traffic[2 * member] for member in members),
+            bytes=size + sum(self._traffic[2 * member + 1] for member in members),
+            new_flows=self._service_counters[2 * number],
+            drops=self._service_counters[2 * number + 1],
+            backends=[],
+        )
+
+    def columns(self, name: str) -> Columns:
+        """The backends' figures alone, at a tenth of the cost of describing each."""
+        addresses = [backend.address for backend in self.config.services[name].backends]
+        members = list(map(self._member_ids[self._service_ids[name]].__getitem__, addresses))
+        watches = self._watches.get(name)
+        return Columns(
+            addresses,
+            [self._traffic[2 * member] for member in members],
+            [self._traffic[2 * member + 1] for member in members],
+            [self.census.open_flows[member] for member in members],
+            [int(not watches or watches[each].state.health == "up") for each in addresses],
+        )
+
+    def _backends(self, name: str, brief: bool) -> Iterator[types.BackendStatus]:
+        members, watches = self._member_ids[self._service_ids[name]], self._watches.get(name)
+        service, roles = self.config.services[name], self._memberships[name].roles
+        for backend, role in zip(service.backends, roles, strict=True):
+            watch = watches and watches[backend.address]
+            hop = self._hops[backend.address].by(service.forward)
+            health = watch.state.health if watch else "up"
+            problem = watch.problem if watch else None
+            if brief and role == "serving" and health == "up" and not (hop.problem or problem):
+                continue
+            reason = watch.state.reason if watch else "no check"
+            member = members[backend.address]
+            yield types.BackendStatus(
+                service=name,
+                address=str(backend.address),
+                weight=backend.weight,
+                drain=backend.drain,
+                backup=backend.backup,
+                role=role,
+                health=health,
+                reason=f"{reason}; cannot check: {problem}" if problem else reason,
+                since=watch.state.since if watch else None,
+                packets=self._traffic[2 * member],
+                bytes=self._traffic[2 * member + 1],
+                flows=self.census.open_flows[member],
+                next_hop=self._report_of(hop),
+            )
+
+    def _report_of(self, hop: Hop) -> types.NextHop:
+        """Most backends share a hop. It is kept beside its report, so that its ID stays its own."""
+        if id(hop) not in self._hop_reports:
+            self._hop_reports[id(hop)] = hop, next_hop(hop)
+        return self._hop_reports[id(hop)][1]
