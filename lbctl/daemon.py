@@ -7,27 +7,27 @@ import logging
 import resource
 import signal
 import sys
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lbctl import __version__, logs, systemd
-from lbctl.config import schema, text
+from lbctl.announce.exabgp.speaker import Speaker
+from lbctl.config import text
 from lbctl.config.schema import Config
+from lbctl.control import file_source
 from lbctl.control.access import socket_path
-from lbctl.control.changes import Changes, Terms, refuse_losses, refuse_overflow
-from lbctl.control.maintenance import Maintenance
-from lbctl.control.reconciler import Balancer
+from lbctl.control.core import Core
+from lbctl.control.sources import Sources
+from lbctl.control.terms import Terms, refuse_losses
 from lbctl.datapath import programs
 from lbctl.datapath.balancer import DataPath
 from lbctl.errors import LbctlError
-from lbctl.fleet.fleet import Fleet
 from lbctl.kernel import libbpf, netlink, pins
 from lbctl.kernel.bpf import Handle
-from lbctl.network.watcher import Network
-from lbctl.server.handlers import Handlers
 from lbctl.server.server import Server
-from lbctl.server.status import generic_mode_warning
+
+if TYPE_CHECKING:
+    from lbctl.fleet.fleet import Fleet
 
 log = logging.getLogger("lbctl")
 
@@ -38,7 +38,7 @@ def run(path: Path, force: bool, log_format: str) -> None:
     pins.require_privileges()
     libbpf.library()
     content = text.read_bytes(path)
-    config = schema.parse(text.decode(content, path), str(path))
+    config = file_source.interpret(text.decode(content, path), path)
     interface = netlink.xdp_interface(netlink.current_links(), config.node.interface)
     directory = pins.directory(config.node.pin_dir, programs.ROLE, interface.name)
     socket_path(config)
@@ -74,53 +74,52 @@ def _tune_interpreter() -> None:
 async def _serve(
     path: Path, content: bytes, config: Config, datapath: DataPath, force: bool
 ) -> None:
-    balancer = Balancer(config, datapath, await Network.open())
-    changes, upkeep = Changes(balancer, path, content), Maintenance(balancer)
-    fleet = Fleet(balancer, changes, upkeep)
-    config = await fleet.first_config()
-    members, inherited = datapath.writer.members, datapath.writer.live_services()
-    sizes = {name: sum(1 for _ in members.listed(number)) for name, number in inherited.items()}
-    refuse_losses(path, sizes, config, force or changes.holds_revision)
-    for cost in refuse_overflow(path, datapath.overflow(config), force):
+    core = Core(path, content, config, datapath, Speaker(Path(config.node.run_dir)))
+    sources = Sources(core.changes, core.file, lambda: _open_fleet(core))
+    if not sources.shared:
+        core.store.forget_revision()
+    revision = await sources.active.first()
+    config, inherited = revision or config, datapath.writer.live_services()
+    sizes = {name: len(datapath.writer.members.addresses(name)) for name in inherited}
+    refuse_losses(path, sizes, config, force or revision is not None)
+    for cost in await core.changes.review_capacity(config, force, path):
         log.warning("%s", cost)
     log.info("lbctl %s starting%s", __version__, ", adopting the data path" if inherited else "")
 
-    server = Server(Handlers(balancer, changes, upkeep, fleet))
+    server = Server(core, sources)
     ending, hangup = _catch_signals()
-    # Routes that the last daemon left must not lapse while a large configuration is programmed.
-    balancer.vet(config)
-    await balancer.announcer.follow(config, balancer.network.links)
-    vouching = asyncio.create_task(upkeep.vouch())
-    await balancer.configure(config)
-    if warning := generic_mode_warning(balancer):
+    await core.start(config)
+    if warning := core.generic_mode_warning():
         log.warning("%s", warning, extra={"kind": "node"})
-    await fleet.follow_settings(starting=True)
-
-    jobs: list[Coroutine[None, None, None]] = [
-        balancer.reconcile(),
-        balancer.network.follow(balancer.touch),
-        *(upkeep.beat(), upkeep.sweep(), upkeep.save()),
-        _reload_on_hangup(changes, hangup),
-    ]
-    tasks: list[asyncio.Future[Any]] = [ending, vouching, *map(asyncio.create_task, jobs)]
-    await fleet.settle()
-    await server.configure(balancer.config)
-    tasks.append(asyncio.create_task(_follow_settings(changes, balancer, server)))
+    await sources.active.watch()
+    if sources.shared:
+        await sources.shared.settle()
+    await server.configure(core.reconciler.state.config)
+    core.spawn(server.follow())
+    core.spawn(_reload_on_hangup(sources, hangup))
     gc.enable()
     systemd.notify("READY=1")
-    log.info("ready (services: %d)", len(balancer.config.services))
-    done, _ = await asyncio.wait([*tasks, fleet.failure], return_when=asyncio.FIRST_COMPLETED)
-    for task in done:
-        task.result()  # a job that has failed ends the daemon, as a crash would
+    log.info("ready (services: %d)", len(core.reconciler.state.config.services))
+    ends: list[asyncio.Future[Any]] = [ending, core.crashed]
+    for end in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
+        end.result()
 
     systemd.notify("STOPPING=1")
-    await changes.stop()
+    await core.changes.stop()
     restarting = ending.result() == signal.SIGUSR2
-    await asyncio.gather(fleet.close(parting=not restarting), _leave(balancer, restarting))
-    balancer.monitor.stop()
-    await upkeep.save_now()
+    await asyncio.gather(
+        sources.active.close("restart" if restarting else "stop"),
+        core.announcing.close(keep_routes=restarting),
+    )
+    await core.stop()
     await server.close()
     log.info("stopped; the data path goes on forwarding")
+
+
+def _open_fleet(core: Core) -> "Fleet":
+    from lbctl.fleet.fleet import Fleet
+
+    return Fleet(core)
 
 
 def _catch_signals() -> tuple["asyncio.Future[signal.Signals]", asyncio.Event]:
@@ -137,24 +136,8 @@ def _catch_signals() -> tuple["asyncio.Future[signal.Signals]", asyncio.Event]:
     return ending, hangup
 
 
-async def _leave(balancer: Balancer, restarting: bool) -> None:
-    balancer.announcer.stopping = not restarting
-    async with balancer.lock:
-        balancer.announce()
-    await balancer.announcer.close(keep_routes=restarting)
-
-
-async def _reload_on_hangup(changes: Changes, hangup: asyncio.Event) -> None:
+async def _reload_on_hangup(sources: "Sources[Fleet]", hangup: asyncio.Event) -> None:
     while await hangup.wait():
         hangup.clear()
         with contextlib.suppress(LbctlError):  # it is logged, and shown by status
-            await changes.reload(Terms())
-
-
-async def _follow_settings(changes: Changes, balancer: Balancer, server: Server) -> None:
-    while True:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 if server.problems else None):
-                await changes.applied.wait()
-        changes.applied.clear()
-        await server.configure(balancer.config)
+            await sources.reload(Terms())

@@ -17,3 +17,7 @@ class Worker:
 
     async def run(self, job: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, job, *arguments)
+
+    def run_now(self, job: Callable[[], T]) -> T:
+        """Blocks the caller, so it is for start-up only."""
+        return self._executor.submit(job).result()

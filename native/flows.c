@@ -174,10 +174,10 @@ static void survey_entry(const struct flow_view *view, u32 index, int way,
 	survey->displaced[bit / 8] |= 1 << bit % 8;
 }
 
-// Goes through `count` buckets. It empties the entries that have expired, and those of unlisted
-// members, whose IDs are then free; and makes idle ones dormant before their stamps come round
-// again. Adds each member's open flows to `per_member`, and returns the number of entries that are
-// held. `survey` may be null.
+// Goes through `count` buckets. It adds each member's open flows to `per_member`, and returns the
+// number of entries that are held. With no `survey` it changes nothing. With one, it empties the
+// entries that have expired, and those of unlisted members, whose IDs are then free; and makes idle
+// ones dormant before their stamps come round again.
 u32 flows_sweep(const struct flow_view *view, u32 first, u32 count, u32 *per_member,
                 struct survey *survey)
 {
@@ -191,9 +191,10 @@ u32 flows_sweep(const struct flow_view *view, u32 first, u32 count, u32 *per_mem
 			if (!read_entry(view, index, way, &entry))
 				continue;
 			if (!entry.member->listed || entry.age >= entry.rule->followed) {
-				if (__sync_bool_compare_and_swap(detail, entry.stored, 0))
+				if (!survey ||
+				    __sync_bool_compare_and_swap(detail, entry.stored, 0))
 					continue;
-			} else if (entry.age > DORMANT_AGE && !(entry.stored & DORMANT)) {
+			} else if (survey && entry.age > DORMANT_AGE && !(entry.stored & DORMANT)) {
 				__sync_bool_compare_and_swap(
 				        detail, entry.stored,
 				        entry_aged(entry.stored, entry.age, entry.now));

@@ -1,57 +1,35 @@
-"""Tells the BGP speaker which VIPs this node should attract."""
+"""What the daemon asks of a way of announcing. control/announcing.py is the caller."""
 
-import logging
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 from lbctl.addresses import Vip
-from lbctl.announce.exabgp.speaker import Speaker
+from lbctl.api.types import BgpStatus
 from lbctl.config.schema import Config
-from lbctl.control.store import Store
-from lbctl.decide.routes import Readiness, intent_for
-from lbctl.errors import LbctlError
+from lbctl.decide.routes import RouteIntent
 from lbctl.kernel.netlink import Link
 
-log = logging.getLogger("lbctl")
 
+class Announcer(Protocol):
+    """Makes the network follow the route intents, in the background. No method may block."""
 
-class Announcer:
-    def __init__(self, run_dir: Path, store: Store) -> None:
-        self.speaker = Speaker(run_dir)
-        self.drained = store.load_drained()
-        self.stopping = False
-        self.problem: str | None = None
-        self._basis: tuple[object, object] = None, None
-        self._closed = False
+    def check(self, config: Config, links: Mapping[int, Link]) -> None:
+        """Changes nothing. Raises LbctlError if the settings cannot work on this host."""
 
-    @staticmethod
-    def check(config: Config, links: Mapping[int, Link]) -> None:
-        Speaker.prepare(config.bgp, links, config.node.interface, config.vips)
+    def configure(self, config: Config, links: Mapping[int, Link]) -> None:
+        """Called at start and reload, and when the VIPs or the links change. Never raises."""
 
-    async def follow(self, config: Config, links: Mapping[int, Link]) -> None:
-        """Sessions keep their last settings while the interface lacks addresses for new ones."""
-        if self._closed or (self._basis[0] is config and self._basis[1] is links):
-            return
-        self._basis, before = (config, links), self.problem
-        try:
-            setup = Speaker.prepare(config.bgp, links, config.node.interface, config.vips)
-        except LbctlError as error:
-            self.problem = f"BGP keeps its last settings: {error}"
-            if self.problem != before:
-                log.warning("%s", self.problem, extra={"kind": "bgp"})
-            return
-        self.problem = None
-        await self.speaker.configure(setup)
+    def update(self, intents: Mapping[Vip, RouteIntent]) -> None:
+        """Every VIP. Until the first call, the routes of the last daemon are left standing."""
 
-    def update(self, config: Config, problem: str | None, ready: Mapping[str, Readiness]) -> None:
-        if self.drained or self.stopping:
-            problem = "the daemon is stopping" if self.stopping else "the node is drained"
-        by_vip: dict[Vip, list[Readiness]] = {}
-        for name, service in config.services.items():
-            for vip in service.vip:
-                by_vip.setdefault(vip, []).append(ready[name])
-        self.speaker.update({vip: intent_for(problem, each) for vip, each in by_vip.items()})
+    def heartbeat(self) -> None:
+        """The daemon works. When heartbeats stop, the routes must lapse without its help."""
 
-    async def close(self, keep_routes: bool) -> None:
-        self._closed = True
-        await self.speaker.close(keep_routes)
+    async def settled(self, timeout: float) -> bool:
+        """Whether all that was asked so far has been done in time."""
+
+    def status(self, drained: bool) -> BgpStatus: ...
+
+    def warnings(self) -> Iterator[str | None]: ...
+
+    async def close(self, keep_routes: bool) -> None: ...

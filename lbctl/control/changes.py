@@ -1,255 +1,130 @@
-"""Changes of configuration: rereading the file, and edits that go to both file and maps."""
+"""Takes a configuration from any source to the reconciler: judges it, says what it would change,
+adds the discovered backends and finds their next hops. Owns the configuration as declared."""
 
 import asyncio
 import contextlib
-import errno
 import logging
-import time
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import TypeVar, TypeVarTuple
 
-from lbctl import files
-from lbctl.api.types import Outcome, ReloadStatus, ServiceChange
-from lbctl.config import schema, text, trust
-from lbctl.config.edits import Editor
+from lbctl import clock
+from lbctl.addresses import Address
+from lbctl.announce.announcer import Announcer
+from lbctl.api.types import ServiceChange
+from lbctl.config import trust
 from lbctl.config.schema import Config
 from lbctl.config.service import same
-from lbctl.control.reconciler import Balancer
+from lbctl.control import access, probing
+from lbctl.control.plan import plan
+from lbctl.control.reconciler import Change, Reconciler
+from lbctl.control.terms import Terms, refuse_losses, refuse_overflow
 from lbctl.datapath import cost
+from lbctl.datapath.balancer import DataPath
 from lbctl.decide import difference
+from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
+from lbctl.filters.installed import Installed
+from lbctl.health.monitor import Monitor
+from lbctl.kernel import netlink
+from lbctl.network.watcher import Network
 from lbctl.worker import Worker
 
 _FIXED_KEYS = ("interface", "xdp_mode", "pin_dir", "run_dir", "state_dir")
 _MOST_LOGGED = 20
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
 log = logging.getLogger("lbctl")
 
 
-@dataclass(frozen=True)
-class Terms:
-    force: bool = False
-    dry_run: bool = False
-    by_root: bool = True
-    user: str = "root"
-
-
-def refuse_losses(source: object, old: Mapping[str, int], new: Config, force: bool) -> None:
-    if not force and (lost := difference.losses(old, new.services)):
-        raise LbctlError(
-            f"{source}: this would remove {' and '.join(lost[:5])}; if that is meant, add --force"
-        )
-
-
-def refuse_overflow(source: object, lost: int, force: bool) -> list[str]:
-    """Returns the warning, if the loss is allowed."""
-    cost = f"the lower flows.capacity forgets {lost:,} open flows, which may then break"
-    if lost and not force:
-        raise LbctlError(f"{source}: {cost}; if that is meant, add --force")
-    return [cost] if lost else []
-
-
 class Changes:
-    """One at a time."""
+    def __init__(
+        self,
+        config: Config,
+        datapath: DataPath,
+        reconciler: Reconciler,
+        monitor: Monitor,
+        network: Network,
+        announcer: Announcer,
+    ) -> None:
+        self._declared, self._datapath, self._reconciler = config, datapath, reconciler
+        self._monitor, self._network, self._announcer = monitor, network, announcer
+        self._discovery = Tracker(config, datapath.writer.members.addresses)
+        self._worker = Worker("configuration")
+        self._editing = asyncio.Lock()
+        self._submitting = asyncio.Lock()  # discovery takes only this, so etcd cannot delay it
 
-    def __init__(self, balancer: Balancer, path: Path, content: bytes) -> None:
-        self._balancer, self.path = balancer, path
-        self._content = content  # of the file, when it was last applied
-        self._on_disk = content  # which lacks any drain that could not be written
-        self.unstored: str | None = None
-        self.written = balancer.declared  # what that content means
-        self.holds_revision = False  # the services that run are a fleet's, and not the file's
-        self.after_reload: Callable[[], Awaitable[None]] | None = None
-        self.lock = asyncio.Lock()
-        self.worker = Worker("configuration")
-        self.last_reload = ReloadStatus(at=time.time(), error=None)
-        self.applied = asyncio.Event()
+    @property
+    def declared(self) -> Config:
+        """What runs, without the discovered backends."""
+        return self._declared
 
-    def file_is_applied(self) -> bool:
-        try:
-            return files.read(self.path, text.MAX_FILE_BYTES) == self._on_disk
-        except OSError as error:  # being out of descriptors is no sign of an edit
-            return error.errno in (errno.EMFILE, errno.ENFILE)
+    @property
+    def own_addresses(self) -> list[Address]:
+        """The interface's first address of each family that is not a VIP."""
+        link = netlink.named(self._network.links, self._declared.node.interface)
+        found = (link and link.address(version, self._declared.vips) for version in (4, 6))
+        return [address for address in found if address]
 
-    def text(self) -> str:
-        return text.decode(self._content, self.path)
+    async def in_turn(self, change: Coroutine[None, None, T]) -> T:
+        """Edits, reloads and revisions are serialised, so each sees the last one's result."""
+        with contextlib.closing(change):
+            async with self._editing:
+                return await change
 
-    async def reload(self, terms: Terms) -> Outcome:
-        async with self.lock:
-            try:
-                content, written = await self.worker.run(self._read)
-                outcome = await self._change(self._to_run(written), terms, None)
-            except LbctlError as error:
-                if not terms.dry_run:
-                    if str(error) != self.last_reload["error"]:
-                        log.error("reload refused: %s", error, extra={"kind": "reload"})
-                    self.last_reload = ReloadStatus(at=time.time(), error=str(error))
-                raise
-            if not terms.dry_run:
-                self._content, self._on_disk, self.unstored = content, content, None
-                self.last_reload = ReloadStatus(at=time.time(), error=None)
-                log.info("reloaded %s", self.path, extra={"kind": "reload"})
-                await self._now_written(written)
-            return outcome
+    async def compute(self, job: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """For parsing and other slow work of a change, off the event loop."""
+        return await self._worker.run(job, *arguments)
 
-    async def edit(self, operation: Callable[[Editor], None], terms: Terms) -> Outcome:
-        def draft() -> tuple[str, Config]:
-            if self.written.fleet:
-                raise LbctlError("this balancer has just joined a fleet; try again")
-            editor = Editor(self.text(), self._balancer.declared)
-            operation(editor)
-            return editor.draft.finish(str(self.path))
+    def vet_services(self, config: Config) -> None:
+        """Raises if this host cannot run them."""
+        probing.require_probeable(config, self._network.links)
+        if config.vips != self._declared.vips:
+            self._announcer.check(config, self._network.links)
 
-        return await self._edit(draft, terms)
-
-    async def rewrite(self, rewrite: Callable[[str], str], terms: Terms) -> Outcome:
-        """An edit that may reach beyond the services."""
-
-        def draft() -> tuple[str, Config]:
-            edited = rewrite(self.text())
-            return edited, self._familiar(schema.parse(edited, str(self.path)))
-
-        return await self._edit(draft, terms)
-
-    async def review(
-        self, config: Config, terms: Terms, source: object, edited: bool = True
-    ) -> list[ServiceChange]:
-        """Raises unless the change may be made. This and `enact` need the lock."""
-        self._permit(config, terms, source)
-        if edited and not terms.by_root:
-            running, own = self._balancer.declared.services, self._balancer.own_addresses
-            await self.worker.run(
-                trust.require_from_member, config.services, running, own, str(source)
-            )
-        self._balancer.vet(config)
-        # Compiling takes seconds, which must pass before the balancer's lock is taken.
-        await self.worker.run(self._balancer.datapath.filters.prepare, config.node.filters)
-        return await self.describe(config, terms.dry_run)
-
-    async def enact(self, config: Config, changes: list[ServiceChange]) -> None:
-        try:
-            await self._balancer.configure(config)
-        except OSError as error:
-            raise LbctlError(f"the change cannot be applied: {error.strerror}") from None
-        self.applied.set()
-        for change in changes[:_MOST_LOGGED]:
-            summary = "; ".join(change["details"][:_MOST_LOGGED])
-            extra = {"kind": "change", "fields": dict(change)}
-            log.info("service %s %s: %s", change["service"], change["change"], summary, extra=extra)
-
-    async def stop(self) -> None:
-        """Waits for the change under way, and lets no other begin."""
-        await self.lock.acquire()
-
-    def _read(self) -> tuple[bytes, Config]:
-        try:
-            content = files.read(self.path, text.MAX_FILE_BYTES)
-        except OSError as error:
-            raise LbctlError(f"{self.path}: cannot be read: {error.strerror}") from None
-        config = schema.parse(text.decode(content, self.path), str(self.path))
-        return content, self._familiar(config)
-
-    def _familiar(self, config: Config) -> Config:
-        """Services that have not changed keep their identity, which makes comparing them free."""
-        old = self._balancer.declared.services
-        services = {n: old[n] if old.get(n) == new else new for n, new in config.services.items()}
-        return replace(config, services=services)
-
-    def _to_run(self, written: Config) -> Config:
-        running = self._balancer.declared.services
-        if not written.fleet or not self.holds_revision:
-            return written
-        if written.services not in ({}, running, self.written.services):
-            raise LbctlError(
-                f"{self.path}: with [fleet], the services live in etcd; delete them here, "
-                f"or give them to the whole fleet with: lbctl apply {self.path}"
-            )
-        trust.require_from_etcd(running, running, written, (), str(self.path))
-        return replace(written, services=running)
-
-    async def _now_written(self, written: Config) -> None:
-        self.written = written
-        if self.after_reload:
-            await self.after_reload()
-
-    async def _edit(self, draft: Callable[[], tuple[str, Config]], terms: Terms) -> Outcome:
-        async with self.lock:
-            if not await self.worker.run(self.file_is_applied):
-                raise self._edited_by_hand()
-            edited, config = await self.worker.run(draft)
-            content = await self.worker.run(text.encode_like, edited, self._content)
-            if len(content) > text.MAX_FILE_BYTES:
-                raise LbctlError(f"{self.path} would grow past {text.MAX_FILE_BYTES >> 20} MiB")
-            outcome = await self._change(config, terms, content)
-            if outcome["applied"]:
-                await self._now_written(config)
-            return outcome
-
-    async def _change(self, config: Config, terms: Terms, content: bytes | None) -> Outcome:
-        changes = await self.review(config, terms, self.path, edited=content is not None)
-        outcome = Outcome(applied=not terms.dry_run, changes=changes, warnings=[])
-        outcome["settings"] = difference.settings(self._balancer.declared, config)
-        if config.flows != self._balancer.declared.flows:
-            lost = await self.worker.run(self._balancer.datapath.overflow, config)
-            outcome["warnings"] += refuse_overflow(self.path, lost, terms.force or terms.dry_run)
-        if terms.dry_run:
-            return outcome
-        # The file comes first: it is the truth, so a daemon that dies here finishes on restart.
-        before = self._content
-        if content is not None:
-            try:
-                await self._store(content)
-            except files.NotWritten as error:
-                if not difference.only_drains(self._balancer.declared.services, config.services):
-                    raise
-                self._content = content
-                self.unstored = (
-                    f"a change of drains will not outlast a restart or a reload: {error}"
-                )
-                outcome["warnings"].append(self.unstored)
-        try:
-            await self.enact(config, changes)
-        except BaseException:
-            with contextlib.suppress(LbctlError):
-                await self._store(before)
-            self._content = before
-            raise
-        return outcome
-
-    async def _store(self, content: bytes) -> None:
-        try:
-            if content != self._on_disk:
-                await self.worker.run(files.replace_if_unchanged, self.path, self._on_disk, content)
-        except files.ChangedMeanwhile:
-            raise self._edited_by_hand() from None
-        self._content, self._on_disk, self.unstored = content, content, None
-
-    def _permit(self, config: Config, terms: Terms, source: object) -> None:
-        old = self._balancer.declared
+    def vet_node(self, config: Config, source: object) -> None:
+        """The same for the other tables. Only a start or a reload calls it."""
         for key in _FIXED_KEYS:
-            if getattr(old.node, key) != getattr(config.node, key):
+            if getattr(self._declared.node, key) != getattr(config.node, key):
                 raise LbctlError(
-                    f"{self.path}: node.{key} cannot change while the daemon runs; "
+                    f"{source}: node.{key} cannot change while the daemon runs; "
                     "put it back, or stop the daemon and start it again"
                 )
-        sizes = {
-            name: len(service.backends) for name, service in self._balancer.config.services.items()
-        }
-        refuse_losses(source, sizes, config, terms.force)
+        netlink.xdp_interface(self._network.links, config.node.interface)
+        self._announcer.check(config, self._network.links)
+        access.group_id(config)
+
+    async def load_filters(self, config: Config) -> Sequence[Installed]:
+        return await self.compute(self._datapath.filters.load, config.node.filters)
+
+    async def review(self, config: Config, terms: Terms, source: object) -> list[ServiceChange]:
+        """Raises unless the services may change so."""
+        running = self._reconciler.state.config.services
+        refuse_losses(source, {n: len(s.backends) for n, s in running.items()}, config, terms.force)
+        if not terms.by_root:
+            old, own = self._declared.services, self.own_addresses
+            await self.compute(trust.require_from_member, config.services, old, own, str(source))
+        self.vet_services(config)
+        return await self.describe(config, terms.dry_run)
+
+    async def review_capacity(self, config: Config, force: bool, source: object) -> list[str]:
+        return refuse_overflow(source, await self.compute(self._datapath.overflow, config), force)
 
     async def describe(self, config: Config, with_shares: bool) -> list[ServiceChange]:
         """Working out the shares builds every table twice more, so only a dry run does."""
-        balancer = self._balancer
-        old, current = balancer.declared, dict(balancer.memberships)
-        decided = await balancer.preview(config) if with_shares else {}
+        old, state = self._declared, self._reconciler.state
+        running, planned = self._discovery.merge(config).running, state.plan
+        if with_shares:
+            health = await self._monitor.health(running.services)
+            inputs = state.inputs._replace(config=running, health=health)
+            planned = await self.compute(plan, inputs, state.plan, clock.now())
+        lost = await self.compute(cost.flows_lost, self._datapath, state.config, running)
         reseeded = old.node.hash_seed != config.node.hash_seed
-        running = balancer.discovery.merge(config).running
-        lost = await self.worker.run(cost.flows_lost, balancer.datapath, balancer.config, running)
 
         def describe(name: str) -> ServiceChange:
             was, now = old.services.get(name), config.services.get(name)
-            plans = (side[name].plan if name in side else None for side in (current, decided))
+            tables = state.plan.tables.get(name), planned.tables.get(name)
             return ServiceChange(
                 service=name,
                 change="removed" if not now else "changed" if was else "added",
@@ -257,7 +132,7 @@ class Changes:
                 + ["hash_seed changed"] * reseeded
                 + list(difference.risks(was, now, reseeded)),
                 flows=lost[name],
-                moved=difference.moved_share(*plans) if with_shares else None,
+                moved=difference.moved_share(*tables) if with_shares else None,
             )
 
         names = [
@@ -265,10 +140,52 @@ class Changes:
             for name in {**old.services, **config.services}
             if reseeded or lost[name] or not same(old.services.get(name), config.services.get(name))
         ]
-        return await self.worker.run(list, map(describe, names))
+        return await self.compute(list, map(describe, names))
 
-    def _edited_by_hand(self) -> LbctlError:
-        return LbctlError(
-            f"{self.path} has changed since it was last applied; nothing was done. "
-            "See the difference with: lbctl reload --dry-run; then run lbctl reload, or undo it"
-        )
+    async def enact(
+        self,
+        config: Config,
+        changes: Sequence[ServiceChange] = (),
+        filters: Sequence[Installed] | None = None,
+    ) -> None:
+        """Returns once the configuration is live. If it raises, the old one still is."""
+        async with self._submitting:
+            try:
+                await self._discovery.consult(config)
+                await self._submit(config, filters)
+            except OSError as error:
+                raise LbctlError(f"the change cannot be applied: {error.strerror}") from None
+            finally:
+                self._discovery.prune()
+        for change in changes[:_MOST_LOGGED]:
+            summary = "; ".join(change["details"][:_MOST_LOGGED])
+            extra = {"kind": "change", "fields": dict(change)}
+            log.info("service %s %s: %s", change["service"], change["change"], summary, extra=extra)
+
+    async def follow_discovery(self) -> None:
+        async def apply() -> None:
+            async with self._submitting:
+                if self._discovery.is_stale():
+                    await self._submit(self._declared, None)
+
+        await self._discovery.follow(apply)
+
+    def warnings(self) -> Iterator[str]:
+        return self._discovery.warnings()
+
+    async def stop(self) -> None:
+        """Waits for the change under way, and lets no other begin."""
+        await self._editing.acquire()
+
+    async def _submit(self, declared: Config, filters: Sequence[Installed] | None) -> None:
+        merger, old = self._discovery.merge(declared), self._reconciler.state.config
+        new = merger.running
+        try:
+            # Until the change is live, both configurations need their next hops.
+            await self._network.track(new, new.backend_addresses | old.backend_addresses)
+            await self._reconciler.submit(Change(new, filters))
+            self._declared = declared
+            self._discovery.commit(merger)
+        finally:
+            live = self._reconciler.state.config
+            await self._network.track(live, live.backend_addresses)

@@ -1,124 +1,87 @@
-"""The decision in force for each service, and what the next one is made from."""
+"""From inputs to each service's table and each VIP's route. Pure; the reconciler calls it."""
 
-import asyncio
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
-from lbctl import clock
-from lbctl.config.schema import Config
+from lbctl.addresses import Vip
 from lbctl.config.service import same
-from lbctl.control.store import Memory
-from lbctl.decide.membership import GoodSet, Membership, decide, with_history
-from lbctl.fleet.shared_history import Own, SharedHistory
-from lbctl.health.monitor import HealthStates, Monitor
+from lbctl.control.state import Inputs, Memory, Plan, State
+from lbctl.decide import difference
+from lbctl.decide.health import HealthStates
+from lbctl.decide.membership import Membership, decide, with_history
+from lbctl.decide.routes import Readiness, RouteIntent, intent_for
 from lbctl.placement.history import Epoch, History
 
-_AT_A_TIME = 16  # services; in between, probes and BGP get their turn
 
-log = logging.getLogger("lbctl")
-
-
-class Decisions:
-    def __init__(
-        self,
-        monitor: Monitor,
-        remembered: Mapping[str, Memory],
-        touch: Callable[[Iterable[str]], None],
-    ) -> None:
-        self._monitor, self._touch = monitor, touch
-        self.memberships: dict[str, Membership] = {}
-        self.past: SharedHistory | None = None  # in a fleet
-        self.unsaved: set[str] = set(remembered)
-        self.has_unsaved = asyncio.Event()
-        self._good: dict[str, GoodSet] = {name: each.good for name, each in remembered.items()}
-        self._histories = {name: each.history for name, each in remembered.items() if each.history}
-        self._reviews: dict[str, asyncio.TimerHandle] = {}
-
-    def changed(self, old: Config, new: Config) -> Iterator[tuple[str, str]]:
-        """The services that need a new decision, each with the name that it has had so far."""
-        leaving = {
-            frontend: name
-            for name in old.services.keys() - new.services.keys()
-            for frontend in old.services[name].frontends
-        }
-        current = old.services if self.memberships else {}  # nothing is, until the first change
-        reseeded = old.node.hash_seed != new.node.hash_seed
-        for name, service in new.services.items():
-            if reseeded or not same(service, current.get(name)):
-                renamed = (leaving[key] for key in service.frontends if key in leaving)
-                yield name, name if name in current else next(renamed, name)
-
-    async def make(
-        self, config: Config, names: Iterable[tuple[str, str]]
-    ) -> tuple[dict[str, HealthStates], dict[str, Membership]]:
-        """Nothing is in force until it is committed."""
-        standings, decided, now = {}, {}, clock.now()
-        for name, former in names:
-            standings[name] = self._monitor.states(name, config.services[name], former)
-            decided[name] = self._decide(config, name, former, standings[name], now)
-            if len(decided) % _AT_A_TIME == 0:
-                await asyncio.sleep(0)
-        return standings, decided
-
-    def commit(self, decided: Mapping[str, Membership], gone: set[str]) -> None:
-        for name in gone:
-            del self.memberships[name], self._good[name]
-            self._note_history(name, None)
-        for name, membership in decided.items():
-            _log_condition(name, self.memberships.get(name), membership)
-            self.memberships[name], self._good[name] = membership, membership.good
-            self._note_history(name, membership.history)
-            self._review(name, membership.review_at)
-        self.unsaved.update(decided, gone)
-        if self.unsaved:
-            self.has_unsaved.set()
-
-    def memory_of(self, config: Config, name: str) -> Memory | None:
-        service = config.services.get(name)
-        if not service or not (service.check or service.slow_start or service.second_chance):
-            return None
-        standings = self._monitor.states(name, service)
-        return Memory(standings, self._good[name], self._histories.get(name))
-
-    def histories(self, config: Config) -> Own:
-        return {
-            name: (history, config.services[name].second_chance_history)
-            for name, history in self._histories.items()
-            if name in config.services
-        }
-
-    def _decide(
-        self, config: Config, name: str, former: str, standings: HealthStates, now: float
-    ) -> Membership:
-        def shared(basis: str) -> Iterable[Epoch]:
-            return self.past.of(name, basis) if self.past else ()
-
-        service = config.services[name]
-        decided = decide(service, standings, self._good.get(former, {}), config.node.hash_seed, now)
-        if not service.second_chance:
-            return decided
-        before = self._histories.get(former)
-        if not before and former in self.memberships:  # it is being switched on
-            before = History.of(self.memberships[former].plan, now)
-        return with_history(service, decided, before, now, shared)
-
-    def _note_history(self, name: str, history: History | None) -> None:
-        before = self._histories.pop(name, None)
-        if history:
-            self._histories[name] = history
-            if self.past and history is not before:
-                self.past.stale.set()
-
-    def _review(self, name: str, at: float | None) -> None:
-        if timer := self._reviews.pop(name, None):
-            timer.cancel()
-        if at:
-            delay = max(0.001, at - clock.now())
-            self._reviews[name] = asyncio.get_running_loop().call_later(delay, self._touch, [name])
+def plan(inputs: Inputs, before: Plan, now: float) -> Plan:
+    """A service keeps its membership from `before` unless its own inputs or the time have moved."""
+    services = inputs.config.services
+    former_names = difference.renamed(before.inputs.config.services, services)
+    memberships = {
+        name: before.memberships[name]
+        if _still_holds(name, inputs, before, now)
+        else _decide(name, former_names.get(name, name), inputs, before, now)
+        for name in services
+    }
+    reviews = (each.review_at for each in memberships.values() if each.review_at)
+    return Plan(inputs, memberships, review_at=min(reviews, default=None))
 
 
-def _log_condition(name: str, old: Membership | None, new: Membership) -> None:
-    if new.condition != (old.condition if old else "healthy") and new.condition != "starting":
-        level = logging.INFO if new.condition == "healthy" else logging.WARNING
-        extra = {"kind": "service", "fields": {"service": name, "condition": new.condition}}
-        log.log(level, "service %s is %s: %s", name, new.condition, new.reason, extra=extra)
+def route_intents(state: State) -> dict[Vip, RouteIntent]:
+    """By the tables that are in the maps, and by the newest word on all else."""
+    inputs, problem = state.inputs, state.problem or state.inputs.isolation
+    if inputs.drained or inputs.stopping:
+        problem = "the daemon is stopping" if inputs.stopping else "the node is drained"
+    by_vip: dict[Vip, list[Readiness]] = {}
+    for name, membership in state.plan.memberships.items():
+        readiness = _readiness(name, membership, inputs)
+        for vip in inputs.config.services[name].vip:
+            by_vip.setdefault(vip, []).append(readiness)
+    return {vip: intent_for(problem, services) for vip, services in by_vip.items()}
+
+
+def _still_holds(name: str, inputs: Inputs, before: Plan, now: float) -> bool:
+    old, membership = before.inputs, before.memberships.get(name)
+    return (
+        membership is not None
+        and not (membership.review_at and membership.review_at <= now)
+        and same(inputs.config.services[name], old.config.services[name])
+        and inputs.config.node.hash_seed == old.config.node.hash_seed
+        and _same_verdicts(inputs.health[name], old.health[name])
+        and inputs.shared_history.get(name) == old.shared_history.get(name)
+    )
+
+
+def _same_verdicts(one: HealthStates, other: HealthStates) -> bool:
+    """A new reason or streak changes no decision."""
+    pairs = zip(one.values(), other.values(), strict=True)
+    return one is other or all(a.health == b.health and a.since == b.since for a, b in pairs)
+
+
+def _decide(name: str, former_name: str, inputs: Inputs, before: Plan, now: float) -> Membership:
+    def shared(basis: str) -> Iterable[Epoch]:
+        return (epoch for its, epoch in inputs.shared_history.get(name, ()) if its == basis)
+
+    service, last = inputs.config.services[name], before.memberships.get(former_name)
+    past = last or before.remembered.get(name) or Memory({}, {})
+    decided = decide(service, inputs.health[name], past.good, inputs.config.node.hash_seed, now)
+    if not service.second_chance:
+        return decided
+    # When second chance is switched on, the history begins with the table that ran until now.
+    history = past.history or (History.of(last.plan, now) if last else None)
+    return with_history(service, decided, history, now, shared)
+
+
+def _readiness(name: str, membership: Membership, inputs: Inputs) -> Readiness:
+    service, health = inputs.config.services[name], inputs.health[name]
+    members = membership.plan.members
+    return Readiness(
+        name,
+        service.announce,
+        membership.condition,
+        membership.reason,
+        reachable=any(
+            each.weight and not inputs.hops[each.address].by(service.forward).problem
+            for each in members
+        ),
+        confirmed=not health or any(m.weight and health[m.address].confirmed for m in members),
+    )

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
-from lbctl.config.service import Service
-from lbctl.datapath.hop import Hop
-from lbctl.datapath.members import Members
+from lbctl.control.state import State
 from lbctl.errors import LbctlError
 from lbctl.health.checker import Checker
 from lbctl.health.target import Inconclusive, Target, Unhealthy
@@ -31,15 +29,9 @@ def require_probeable(config: Config, links: Mapping[int, Link]) -> None:
                 )
 
 
-def aim(
-    checker: Checker,
-    vip: Address,
-    interface: Link | None,
-    service: Service,
-    hops: Mapping[Address, Hop],
-    network: Network,
-    members: Members,
-) -> Target:
+def aim(checker: Checker, vip: Address, state: State, network: Network) -> Target:
+    name, interface, hops = checker.services[0], state.interface, state.inputs.hops
+    service = state.config.services[name]
     subject = checker.subject
     check, backend, port, protocol = subject.check, subject.backend, subject.port, subject.protocol
     if interface is None or not interface.up:
@@ -53,9 +45,7 @@ def aim(
         raise Unhealthy(f"it is this balancer, which lacks VIP {vip}; see: lbctl agent attach")
     if is_ours and any(hops[address].local for address in service.addresses):
         return Target(vip if hop.local else backend, vip, port, protocol)
-    number = members.service_ids.get(checker.services[0], 0)
-    if (member := members.ids.get(number, {}).get(backend)) is None:
-        raise Inconclusive("the configuration is changing")
+    member = state.member_ids[name][backend]
     device = _device_toward(vip, interface, network)
     hint = _NEEDS_AGENT if service.second_chance else ""
     return Target(backend, vip, port, protocol, _PROBE_TAG | member, device.name, hint)

@@ -1,237 +1,211 @@
-"""The one loop from desired state to actual state."""
+"""The one task that changes the data path.
+
+Each turn takes the newest inputs, plans, writes what differs, and publishes a new State. A verdict,
+a next hop and an edit all take this path, so none can overtake or undo another.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+import operator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
+from lbctl import clock
 from lbctl.addresses import Address
-from lbctl.announce.announcer import Announcer
 from lbctl.config.schema import Config
-from lbctl.control import access, probing
-from lbctl.control.plan import Decisions
-from lbctl.control.store import Store
-from lbctl.datapath import programs
+from lbctl.control.plan import plan, route_intents
+from lbctl.control.state import Inputs, Memory, Plan, State
 from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.hop import Hop
-from lbctl.decide.membership import Membership
-from lbctl.decide.routes import Readiness
-from lbctl.discovery.tracker import Tracker
 from lbctl.errors import LbctlError
-from lbctl.health.checker import Checker
+from lbctl.filters.installed import Installed
 from lbctl.health.monitor import Monitor
-from lbctl.health.target import Target
-from lbctl.kernel import netlink
-from lbctl.kernel.hooks import Mode
-from lbctl.kernel.netlink import Link
-from lbctl.network.path_mtu import PathMtus
-from lbctl.network.watcher import Network, log_changes
-from lbctl.placement.plan import ServicePlan
+from lbctl.network.watcher import log_changes
 from lbctl.worker import Worker
+
+_RETRY_SECONDS = 1
+_HUNG_SECONDS = 60
+
+T = TypeVar("T")
 
 log = logging.getLogger("lbctl")
 
 
-class Balancer:
-    """Whatever may change the desired state calls `touch`, and `reconcile` does the rest."""
+class Change(NamedTuple):
+    config: Config
+    # Loaded, when the node's settings have been read afresh. Without, only services change.
+    filters: Sequence[Installed] | None = None
 
-    def __init__(self, config: Config, datapath: DataPath, network: Network) -> None:
-        self.config, self.datapath, self.network = config, datapath, network
-        self.declared = config  # as written, where `config` is as it runs
-        self.node_problems: dict[str, str] = {}  # why others want the VIPs withdrawn, by who
-        self.store = Store(config.node.state_dir, config.node.interface)
-        self.announcer = Announcer(Path(config.node.run_dir), self.store)
-        self.path_mtus = PathMtus()
-        self.writer = Worker("writer")
-        self.lock = asyncio.Lock()  # held from deciding a change until it is in the maps
-        self.discovery = Tracker(config, self._adopted)
-        self._configuring = asyncio.Lock()  # an edit and a discovery take turns
-        remembered = self.store.load_services()
-        self.monitor = Monitor(self._aim, self.touch, {n: m.states for n, m in remembered.items()})
-        self.decisions = Decisions(self.monitor, remembered, self.touch)
-        self.memberships: Mapping[str, Membership] = self.decisions.memberships
-        self.hops: Mapping[Address, Hop] = {}
-        self.interface: Link | None = None
-        self.mode: Mode | None = None
-        self.write_problem: str | None = None
-        self.unstored_drain: str | None = None
-        self._readiness: dict[str, Readiness] = {}
-        self._dirty: set[str] = set()
+
+class _Request(NamedTuple):
+    change: Change | None
+    job: Callable[[DataPath, State], Any] | None
+    done: asyncio.Future[Any]
+
+
+class Reconciler:
+    def __init__(
+        self, datapath: DataPath, monitor: Monitor, inputs: Inputs, remembered: Mapping[str, Memory]
+    ) -> None:
+        """`inputs` has no services. The data path is left as it is until the first change."""
+        self._datapath, self._monitor, self._writer = datapath, monitor, Worker("writer")
+        self._inputs = inputs
+        self._state = State(inputs, Plan(inputs, remembered=remembered))
+        self._routed: Mapping[Address, Hop] = {}
+        self._requests: deque[_Request] = deque()
         self._wake = asyncio.Event()
+        self._readers: list[Callable[[State], None]] = []
+        self._turned_at = time.monotonic()
 
-    def touch(self, services: Iterable[str] = ()) -> None:
-        self._dirty.update(services)
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def is_hung(self) -> bool:
+        """A large change may take seconds for each of many tables, and is not hung meanwhile."""
+        active_at = max(self._turned_at, self._datapath.writer.active_at)
+        return time.monotonic() - active_at > _HUNG_SECONDS
+
+    def update(self, **fields: Any) -> None:
+        """Replaces these fields of the inputs, and asks for a turn."""
+        self._inputs = self._inputs._replace(**fields)
         self._wake.set()
 
-    @property
-    def problem(self) -> str | None:
-        """Why this node cannot serve at all."""
-        name = self.config.node.interface
-        if self.interface is None:
-            return f"{name} no longer exists; run lbctl reload when it is back"
-        if self.mode is None:
-            return f"the XDP program is no longer attached to {name}; run: lbctl reload"
-        return None if self.interface.up else f"{name} is down"
+    async def submit(self, change: Change) -> None:
+        """Returns once the change is live and published. If it raises, the old one still is."""
+        await self._request(change, None)
 
-    @property
-    def own_addresses(self) -> list[Address]:
-        """The interface's first address of each family that is not a VIP."""
-        link = netlink.named(self.network.links, self.config.node.interface)
-        found = (link and link.address(version, self.config.vips) for version in (4, 6))
-        return [address for address in found if address]
+    def call(self, job: Callable[[DataPath, State], T]) -> asyncio.Future[T]:
+        """Runs a job on the writer's thread, after a turn that sees all updates so far. The maps
+        are then as the state says. The job is run whether or not anybody waits for it."""
+        return self._request(None, job)
 
-    async def preview(self, config: Config) -> dict[str, Membership]:
-        """The decisions for the services that a configuration would change."""
-        running = self.discovery.merge(config).running
-        return (await self.decisions.make(running, self.decisions.changed(self.config, running)))[1]
-
-    def vet(self, config: Config) -> Link:
-        """Returns the interface, or raises if this host cannot run the configuration."""
-        interface = netlink.xdp_interface(self.network.links, config.node.interface)
-        probing.require_probeable(config, self.network.links)
-        Announcer.check(config, self.network.links)
-        access.group_id(config)
-        return interface
-
-    async def configure(self, config: Config) -> None:
-        """Returns once the configuration is live. If it raises, the old one still is."""
-        async with self._configuring:
-            try:
-                await self.discovery.consult(config)
-                await self._change(config, services_only=False)
-            finally:
-                self.discovery.prune()
-
-    async def _rediscover(self) -> None:
-        async with self._configuring:
-            if self.discovery.is_stale():
-                await self._change(self.declared, services_only=True)
-
-    async def _change(self, declared: Config, services_only: bool) -> None:
-        merger = self.discovery.merge(declared)
-        config = merger.running
+    @contextlib.contextmanager
+    def subscribed(self, reader: Callable[[State], None]) -> Iterator[None]:
+        """Gives the reader each new state."""
+        self._readers.append(reader)
         try:
-            await self.network.track(config, config.backend_addresses.union(self.hops))
-            interface = None if services_only else self.vet(declared)
-            async with self.lock:
-                changed = self.decisions.changed(self.config, config)
-                standings, decided = await self.decisions.make(config, changed)
-                plans = self._plans(config, decided)
-                await self._reroute()
-                if services_only:
-                    await self.writer.run(self.datapath.apply, plans, self.hops)
-                else:
-                    await self.writer.run(
-                        self.datapath.configure, config, plans, self.hops, interface
-                    )
-                gone = self.memberships.keys() - config.services.keys()
-                self.config, self.declared = config, declared
-                self.discovery.commit(merger)
-                self.monitor.configure(config.services, standings)
-                self._commit(decided, gone)
-                for name, seen in standings.items():  # a verdict may have come meanwhile
-                    if self.monitor.states(name, config.services[name]) != seen:
-                        self.touch([name])
-                self.look_at_interface()
+            yield
         finally:
-            await self.network.track(self.config, self.config.backend_addresses)
-            self.touch()
+            self._readers.remove(reader)
 
-    async def reconcile(self) -> None:
-        await asyncio.gather(self._follow_touches(), self.discovery.follow(self._rediscover))
-
-    async def _follow_touches(self) -> None:
+    async def run(self) -> None:
         while True:
-            await self._wake.wait()
-            async with self.lock:
-                self._wake.clear()
-                self.look_at_interface()
-                await self._reroute()
-                await self._redecide()
-                self.announce()
-            await self.announcer.follow(self.config, self.network.links)
+            if self._requests:
+                await self._serve(self._requests.popleft())
+                continue
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._until_due()):
+                    await self._wake.wait()
+            if not self._requests:
+                await self._turn(None)
 
-    def announce(self) -> None:
-        problem = self.problem or next(iter(self.node_problems.values()), None)
-        self.announcer.update(self.config, problem, self._readiness)
+    def _request(
+        self, change: Change | None, job: Callable[[DataPath, State], T] | None
+    ) -> asyncio.Future[T]:
+        self._requests.append(_Request(change, job, asyncio.get_running_loop().create_future()))
+        self._wake.set()
+        return self._requests[-1].done
 
-    def look_at_interface(self) -> None:
-        before, name = self.problem, self.config.node.interface
-        self.interface = interface = netlink.named(self.network.links, name)
+    def _until_due(self) -> float | None:
+        if self._state.write_problem:
+            return _RETRY_SECONDS
+        review_at = self._state.plan.review_at
+        return review_at and max(0.001, review_at - clock.now())
+
+    async def _serve(self, request: _Request) -> None:
+        change, job, done = request
+        try:
+            await self._turn(change)
+            result = await self._writer.run(job, self._datapath, self._state) if job else None
+        except Exception as error:
+            self._wake.set()  # the other inputs have not been applied either
+            if not done.cancelled():
+                done.set_exception(error)
+        else:
+            if not done.cancelled():
+                done.set_result(result)
+
+    async def _turn(self, change: Change | None) -> None:
+        self._wake.clear()
+        before = self._state
+        if not (change or before.changes):
+            return
+        config = change.config if change else before.config
+        health = await self._monitor.health(config.services)
+        inputs = self._inputs._replace(config=config, health=health)
+        self._state = await self._writer.run(self._reconcile, before, inputs, change)
+        self._turned_at = time.monotonic()
+        if change:
+            self._monitor.configure(config.services, health)
+        if self._state is not before:
+            _log_news(before, self._state)
+            for reader in self._readers:
+                reader(self._state)
+
+    # The rest runs on the writer's thread.
+
+    def _reconcile(self, before: State, inputs: Inputs, change: Change | None) -> State:
+        state, now = before, clock.now()
+        is_due = before.write_problem or (before.plan.review_at or now) < now
+        if change or is_due or not all(map(operator.is_, inputs, before.inputs)):
+            self._reroute(inputs.hops)
+            state = replace(before, inputs=inputs, plan=plan(inputs, before.plan, now))
+            state = self._write_change(state, change) if change else self._write(state, before)
         # Being out of descriptors is no sign that the program has gone.
         with contextlib.suppress(OSError):
-            directory = self.datapath.maps.directory
-            self.mode = programs.hook(interface, directory).mode() if interface else None
-        if self.problem != before:
-            level = logging.ERROR if self.problem else logging.INFO
-            news = self.problem or f"forwarding on {name}, in {self.mode} mode"
-            log.log(level, "%s", news, extra={"kind": "node"})
-            self.touch()
+            if (mode := self._datapath.mode(state.interface)) != state.mode:
+                state = replace(state, mode=mode)
+        return state if state is before else replace(state, intents=route_intents(state))
 
-    def warnings(self) -> Iterator[str | None]:
-        yield from (self.problem, *self.node_problems.values(), self.write_problem)
-        yield from self.discovery.warnings()
+    def _reroute(self, hops: Mapping[Address, Hop]) -> None:
+        before, self._routed = self._routed, hops
+        if hops is not before:
+            changed = {address: hop for address, hop in hops.items() if before.get(address) != hop}
+            # A new address is routed with the plan that brings it.
+            if known := {address: hop for address, hop in changed.items() if address in before}:
+                self._datapath.writer.reroute(known)
+            log_changes(before, changed)
 
-    def _adopted(self, name: str) -> Iterable[Address]:
-        members = self.datapath.writer.members
-        return (
-            dict(members.listed(members.service_ids[name])) if name in members.service_ids else ()
-        )
-
-    async def _reroute(self) -> None:
-        before, hops = self.hops, self.path_mtus.narrow(self.network.hops)
-        if hops is before:
-            return
-        changed = {address: hop for address, hop in hops.items() if before.get(address) != hop}
-        # A new address is routed with the plan that brings it.
-        if known := {address: hop for address, hop in changed.items() if address in before}:
-            await self.writer.run(self.datapath.writer.reroute, known)
-        log_changes(before, changed)
-        self.hops = hops
-        if any(a in before and before[a].problem != hop.problem for a, hop in changed.items()):
-            self._readiness = {name: self._ready(name) for name in self.memberships}
-
-    async def _redecide(self) -> None:
-        names, self._dirty = self._dirty & self.memberships.keys(), set()
-        _, decided = await self.decisions.make(self.config, zip(names, names, strict=True))
+    def _write(self, state: State, before: State) -> State:
+        """After a failure the last plan stands, and the routes go on following the other inputs."""
         try:
-            if any(new.plan != self.memberships[name].plan for name, new in decided.items()):
-                plans = self._plans(self.config, decided)
-                await self.writer.run(self.datapath.apply, plans, self.hops)
+            self._datapath.apply(state.plan.tables, state.inputs.hops)
         except (LbctlError, OSError) as error:
-            if self.write_problem != (failure := f"the tables cannot be updated: {error}"):
-                log.error("%s", failure, extra={"kind": "node"})
-            self.write_problem = failure
-            asyncio.get_running_loop().call_later(1, self.touch, names)
+            problem = f"the tables cannot be updated: {error}"
+            return replace(state, plan=before.plan, write_problem=problem)
+        return replace(state, write_problem=None)
+
+    def _write_change(self, state: State, change: Change) -> State:
+        datapath, tables, hops = self._datapath, state.plan.tables, state.inputs.hops
+        if change.filters is None and datapath.has_tables_for(state.config):
+            datapath.apply(tables, hops)
         else:
-            self.write_problem = None if names else self.write_problem
-            self._commit(decided, set())
-
-    def _plans(self, config: Config, decided: Mapping[str, Membership]) -> dict[str, ServicePlan]:
-        return {n: (decided.get(n) or self.memberships[n]).plan for n in config.services}
-
-    def _commit(self, decided: Mapping[str, Membership], gone: set[str]) -> None:
-        self.decisions.commit(decided, gone)
-        self._readiness.update({name: self._ready(name) for name in decided})
-        for name in gone:
-            del self._readiness[name]
-
-    def _ready(self, name: str) -> Readiness:
-        service, membership = self.config.services[name], self.memberships[name]
-        serving = [member.address for member in membership.plan.members if member.weight]
-        watches = self.monitor.by_service.get(name)
-        return Readiness(
-            name,
-            service.announce,
-            membership.condition,
-            membership.reason,
-            reachable=any(
-                not self.hops[address].by(service.forward).problem for address in serving
-            ),
-            confirmed=not watches or any(watches[a].state.confirmed for a in serving),
+            datapath.configure(state.config, tables, hops, state.interface, change.filters)
+        members = datapath.writer.members
+        return replace(
+            state,
+            write_problem=None,
+            member_ids={name: members.ids[members.service_ids[name]].copy() for name in tables},
+            changes=state.changes + 1,
+            readings=state.readings + (change.filters is not None),
         )
 
-    def _aim(self, watch: Checker, vip: Address) -> Target:
-        service, members = self.config.services[watch.services[0]], self.datapath.writer.members
-        return probing.aim(watch, vip, self.interface, service, self.hops, self.network, members)
+
+def _log_news(before: State, state: State) -> None:
+    for name, new in state.plan.memberships.items():
+        old = before.plan.memberships.get(name)
+        if new.condition not in ("starting", old.condition if old else "healthy"):
+            level = logging.INFO if new.condition == "healthy" else logging.WARNING
+            extra = {"kind": "service", "fields": {"service": name, "condition": new.condition}}
+            log.log(level, "service %s is %s: %s", name, new.condition, new.reason, extra=extra)
+    if state.write_problem not in (None, before.write_problem):
+        log.error("%s", state.write_problem, extra={"kind": "node"})
+    if state.problem != before.problem:
+        news = state.problem or f"forwarding on {state.config.node.interface}, in {state.mode} mode"
+        log.log(logging.ERROR if state.problem else logging.INFO, news, extra={"kind": "node"})

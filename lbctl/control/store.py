@@ -1,28 +1,26 @@
 """What the daemon remembers across restarts: the node's drain, and each service's health and
 past tables."""
 
+import contextlib
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, FiniteFloat, PlainValidator
 
-from lbctl import clock
+from lbctl import clock, files
 from lbctl.addresses import Address, parse_address
+from lbctl.control.state import Memory
 from lbctl.decide.health import Health, HealthState
-from lbctl.decide.membership import LONG_AGO, GoodSet
+from lbctl.decide.membership import LONG_AGO
 from lbctl.errors import LbctlError
 from lbctl.placement.history import History
 from lbctl.stored import Folder
 
+REVISION_FILE = "fleet-revision"  # see fleet/copy.py
+
 _Address = Annotated[Address, PlainValidator(parse_address)]
-
-
-class Memory(NamedTuple):
-    states: Mapping[Address, HealthState]
-    good: GoodSet
-    history: History | None = None
 
 
 class _NodeFile(BaseModel):
@@ -69,6 +67,11 @@ class Store:
     def save_services(self, memories: Mapping[str, Memory | None]) -> None:
         for name, memory in memories.items():
             self._services.save({name: _to_file(memory) if memory else None})
+
+    def forget_revision(self) -> None:
+        """For a start with no fleet. A later join must not find an old revision."""
+        with contextlib.suppress(LbctlError):
+            files.remove(self._directory / REVISION_FILE)
 
     def erase(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)

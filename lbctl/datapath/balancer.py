@@ -19,6 +19,7 @@ from lbctl.datapath.members import Mark, OutOfIds
 from lbctl.datapath.programs import Programs, hook
 from lbctl.datapath.writer import Writer
 from lbctl.filters.installed import Filters, Installed, stages
+from lbctl.kernel.hooks import Mode
 from lbctl.kernel.netlink import Link
 from lbctl.placement.matching import Frontend
 from lbctl.placement.plan import ServicePlan
@@ -32,7 +33,7 @@ class Census(NamedTuple):
 
 
 class DataPath:
-    """Not thread-safe: one thread makes all changes."""
+    """The reconciler's thread makes all changes. Any thread may count and sweep."""
 
     def __init__(self, directory: Path, config: Config) -> None:
         self.maps = Maps(directory)
@@ -50,14 +51,16 @@ class DataPath:
         plans: Mapping[str, ServicePlan],
         hops: Mapping[Address, Hop],
         interface: Link | None,
+        filters: Sequence[Installed] | None = None,
     ) -> None:
-        """Makes a configuration live. Without an interface, the programs are only loaded."""
-        filters = self.filters.prepare(config.node.filters)
+        """Makes a configuration live, and attaches the programs afresh; without an interface, they
+        are only loaded. Without `filters`, the present ones stay."""
+        filters = self.filters.current if filters is None else filters
         tables = self._flow_tables(config, self.programs.flows)
         programs = self.programs if tables == self.programs.flows else Programs(self.maps, tables)
         # Tables change size before services change, while a flow that the copy misses would
         # still be sent to the same backend. A first attach comes last, so no packet is early.
-        running = interface is not None and hook(interface, self.maps.directory).mode() is not None
+        running = self.mode(interface) is not None
         if running:
             self._install(programs, filters, config, interface)
         try:
@@ -69,39 +72,54 @@ class DataPath:
         self._write_settings(config, interface)
         if not running:
             self._install(programs, filters, config, interface)
-        self.filters.commit(config.node.filters, filters)
+        self.filters.commit(filters)
+
+    def mode(self, interface: Link | None) -> Mode | None:
+        return hook(interface, self.maps.directory).mode() if interface else None
+
+    def has_tables_for(self, config: Config) -> bool:
+        """False for a family's first VIP: its table must be made, and the program loaded anew."""
+        return all(
+            table.buckets == _buckets(config, version)
+            for version, table in self.programs.flows.items()
+            if any(vip.version == version for vip in config.vips)
+        )
 
     def apply(self, plans: Mapping[str, ServicePlan], hops: Mapping[Address, Hop]) -> None:
         before, served = self.writer.plans, self.writer.index.services
+        if plans and plans == before:
+            return
         try:
             self.writer.apply(plans, hops)
         except OutOfIds:  # there are IDs for two whole configurations, and no more are in use
-            self.census(mark := self.writer.members.mark())
+            mark = self.writer.members.mark()
+            self.sweep()
             self.release(mark)
             self.writer.apply(plans, hops)
         if served and (_rematched(served, self.writer.index.services) or _relisted(before, plans)):
             self._distrust_stamps()
 
-    def census(self, mark: Mark | None = None) -> Census:
-        """Counts the flows, and clears the entries that are expired or name a removed backend.
+    def census(self) -> Census:
+        """Counts the flows, and changes nothing."""
+        return self._walk(self.programs, None)
 
-        Any thread may call it. With a mark, it prepares for `release` of that mark, and finds the
-        displaced entries for bpf/balancer/flood.h.
-        """
-        state, chunks, survey = self.maps.state, list(self.maps.chunks), None
-        if mark is not None:
-            changed_at, survey = bytes(state.changed_at), layout.Survey()
-            survey.chunks[: len(chunks)] = [chunk.address for chunk in chunks]
-            self.maps.wait_for_packets()  # one that read an earlier table may yet store its flow
-        programs, open_flows = self.programs, array("I", bytes(4 * layout.MEMBER_IDS))
-        entries = {
-            v: table.sweep(programs.clock, open_flows, survey)
-            for v, table in programs.flows.items()
-        }
-        if survey and programs is self.programs:
+    def sweep(self) -> Census:
+        """Counts the flows, and clears the entries that are expired or name a removed backend, so
+        that a mark taken before it can be released. It also finds flood.h's displaced entries."""
+        state, chunks, survey = self.maps.state, list(self.maps.chunks), layout.Survey()
+        changed_at = bytes(state.changed_at)
+        survey.chunks[: len(chunks)] = [chunk.address for chunk in chunks]
+        self.maps.wait_for_packets()  # one that read an earlier table may yet store its flow
+        census = self._walk(programs := self.programs, survey)
+        if programs is self.programs:
             c.memmove(state.displaced, survey.displaced, len(survey.displaced))
             c.memmove(state.surveyed_at, changed_at, len(changed_at))
-        return Census(entries, open_flows)
+        return census
+
+    def after_sweep(self, mark: Mark, census: Census) -> None:
+        self.release(mark)
+        self.writer.settle(census.open_flows)
+        self.writer.arena.shrink()
 
     def overflow(self, config: Config) -> int:
         """How many open flows the connection tables would lose by taking the sizes in `config`."""
@@ -113,6 +131,12 @@ class DataPath:
 
     def release(self, mark: Mark) -> None:
         self.writer.members.release(mark, set(self.writer.index.services.values()))
+
+    @staticmethod
+    def _walk(programs: Programs, survey: layout.Survey | None) -> Census:
+        open_flows, tables = array("I", bytes(4 * layout.MEMBER_IDS)), programs.flows.items()
+        entries = {v: table.sweep(programs.clock, open_flows, survey) for v, table in tables}
+        return Census(entries, open_flows)
 
     def _distrust_stamps(self) -> None:
         """See is_recent() in flow_lookup.h."""

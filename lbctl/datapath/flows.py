@@ -95,7 +95,8 @@ class FlowTable:
         return -(-self.buckets // _BUCKETS_A_BATCH)
 
     def sweep(self, clock: Clock, per_member: "array[int]", survey: layout.Survey | None) -> int:
-        """Clears what is dead, adds up each member's open flows, and returns the entries held."""
+        """Adds up each member's open flows, and returns the entries held. With a survey to fill,
+        it also clears what is dead."""
         view, tally = c.byref(self._view(clock)), c.c_void_p(per_member.buffer_info()[0])
         held: int = native.library().flows_sweep(
             view, 0, self.buckets, tally, survey and c.byref(survey)

@@ -3,6 +3,7 @@
 import ctypes as c
 from enum import IntEnum, IntFlag
 
+from lbctl import addresses
 from lbctl.placement import plan
 
 LAYOUT_VERSION = 1
@@ -170,6 +171,10 @@ class Member(c.Structure):
         ("role", u8),
         ("unused", u8),
     ]
+
+    @property
+    def backend(self) -> addresses.Address:
+        return addresses.unpad(bytes(self.address), self.ipv6)
 
 
 class Table(c.Structure):

@@ -60,8 +60,7 @@ class Members:
         self._free_services = [n for n in range(layout.SERVICE_IDS - 1, 0, -1) if n not in self.ids]
 
     def address(self, member: int) -> Address:
-        record = self._records[member]
-        return unpad(bytes(record.address), record.ipv6)
+        return self.record(member).backend
 
     def service_name(self, member: int) -> str:
         return str(self._services[self._records[member].service].name.decode())
@@ -127,6 +126,10 @@ class Members:
 
     def listed(self, service: int) -> Iterator[tuple[Address, int]]:
         return ((a, n) for a, n in self.ids[service].items() if n not in self._unlisted)
+
+    def addresses(self, name: str) -> list[Address]:
+        """Of the service's backends in the maps, also if an earlier daemon left them."""
+        return list(dict(self.listed(self.service_ids[name]))) if name in self.service_ids else []
 
     def mark(self) -> Mark:
         return dict(self._unlisted)

@@ -120,3 +120,16 @@ def _spell(value: object) -> str:
     if isinstance(value, Section):
         return " ".join(f"{key}={_spell_key(value, key)}" for key in sorted(value.model_fields_set))
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def renamed(old: Mapping[str, Service], new: Mapping[str, Service]) -> dict[str, str]:
+    """The former name of each new service that takes a frontend of one that goes."""
+    if old is new:
+        return {}
+    leaving = {key: name for name in old.keys() - new.keys() for key in old[name].frontends}
+    return {
+        name: leaving[key]
+        for name in new.keys() - old.keys()
+        for key in reversed(new[name].frontends)
+        if key in leaving
+    }

@@ -1,7 +1,9 @@
 """Turns a backend's probe results into its health."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from lbctl.addresses import Address
 from lbctl.config.check import Check
 
 Health = Literal["unknown", "up", "down"]
@@ -20,6 +22,10 @@ class HealthState(NamedTuple):
     fell: bool = False  # it is down, and was up before that
     streak: int = 0  # results in a row: passes above zero, failures below
     confirmed: bool = False  # this daemon has seen it pass
+    problem: str | None = None  # why the last round could not probe some VIP
+
+
+HealthStates = Mapping[Address, HealthState]
 
 
 def passes_needed(state: HealthState, check: Check) -> int:

@@ -39,33 +39,21 @@ class Installed:
 
 
 class Filters:
-    """One new configuration at a time is prepared and committed, on any thread."""
+    """One new configuration at a time is loaded and committed, on any thread."""
 
     def __init__(self, directory: Path) -> None:
         self._note, self._directory = directory / "filter_list", directory / "filters"
         self.current: Sequence[Installed] = self._adopt()
-        self._specs: Sequence[Filter] | None = None
-        self._prepared: tuple[Sequence[Filter], Sequence[Installed]] | None = None
 
-    def prepare(self, specs: Sequence[Filter]) -> Sequence[Installed]:
-        """Compiles and loads what has changed, which may take seconds, and touches no traffic.
+    def load(self, specs: Sequence[Filter]) -> Sequence[Installed]:
+        """Compiles and loads what has changed, which may take seconds, and touches no traffic."""
+        return [self._load(spec) for spec in specs]
 
-        The files are read once for each reading of the configuration. An edit of the services
-        keeps the very same `specs`, so it neither waits for the files nor depends on them.
-        """
-        if specs is self._specs:
-            return self.current
-        if not self._prepared or self._prepared[0] is not specs:
-            self._prepared = specs, [self._load(spec) for spec in specs]
-        return self._prepared[1]
-
-    def commit(self, specs: Sequence[Filter], filters: Sequence[Installed]) -> None:
+    def commit(self, filters: Sequence[Installed]) -> None:
         """Records the filters that are now attached."""
-        if specs is self._specs:
-            return
         records = [each.record for each in filters]
         before = [each.record for each in self.current]
-        self.current, self._specs, self._prepared = filters, specs, None
+        self.current = filters
         if records != before:
             for each in filters:
                 if each.record not in before:

@@ -51,13 +51,13 @@ class Digests:
             self.tables = Tables.model_construct(digest=whole, services=services)
 
 
-def stance(about: NodeReport) -> Stance:
-    return about.revision, about.digest
+def stance(report: NodeReport) -> Stance:
+    return report.revision, report.digest
 
 
-def camps(members: Mapping[str, NodeReport]) -> list[Stance]:
+def camps(nodes: Mapping[str, NodeReport]) -> list[Stance]:
     """The newest revision first, and within it the tables that most have. The first is the norm."""
-    sizes = Counter(stance(members[name]) for name in sorted(members))
+    sizes = Counter(stance(nodes[name]) for name in sorted(nodes))
     return sorted(sizes, key=lambda camp: (-camp[0], -sizes[camp]))
 
 

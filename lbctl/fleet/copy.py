@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lbctl import files
 from lbctl.config.node import Node
+from lbctl.control.store import REVISION_FILE
 from lbctl.errors import LbctlError
 from lbctl.fleet import revisions
 from lbctl.fleet.revisions import Head, Revision
@@ -15,7 +16,7 @@ class LocalCopy:
     """A line with the head, which has the version; a line with the chunks' sizes; the chunks."""
 
     def __init__(self, node: Node) -> None:
-        self.path = Path(node.state_dir, node.interface, "fleet-revision")
+        self.path = Path(node.state_dir, node.interface, REVISION_FILE)
 
     def load(self) -> Revision | None:
         try:

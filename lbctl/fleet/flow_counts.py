@@ -35,7 +35,7 @@ class FlowCounts:
         self._asked: dict[Member, float] = {}  # until when
         self._askers: set[str] = set()
         self._wake = asyncio.Event()
-        session.mirror.listeners.append(self._notice)
+        session.mirror.subscribe(self._notice)
 
     async def elsewhere(self, member: Member, revision: int) -> dict[str, int | None]:
         """By balancer. None for one that has not answered, or not yet applied `revision`."""

@@ -10,7 +10,7 @@ from lbctl.config import trust
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
 from lbctl.control.changes import Changes
-from lbctl.control.reconciler import Balancer
+from lbctl.control.file_source import FileSource
 from lbctl.errors import LbctlError
 from lbctl.fleet import revisions
 from lbctl.fleet.copy import LocalCopy
@@ -21,11 +21,11 @@ log = logging.getLogger("lbctl")
 
 
 class HeldRevision:
-    """Until there is one, the file's services run."""
+    """Owns that revision and its copy on disk. Until there is one, the file's services run."""
 
-    def __init__(self, balancer: Balancer, changes: Changes) -> None:
-        self._balancer, self._changes = balancer, changes
-        self._copy = LocalCopy(balancer.declared.node)
+    def __init__(self, changes: Changes, file: FileSource) -> None:
+        self._changes, self._file = changes, file
+        self._copy = LocalCopy(changes.declared.node)
         self.revision: Revision | None = None
         self.save_problem: str | None = None
         self.changed = asyncio.Event()
@@ -36,12 +36,12 @@ class HeldRevision:
 
     @property
     def config(self) -> Config:
-        return self._balancer.declared
+        return self._changes.declared
 
     def texts(self) -> Texts:
         if self.revision:
             return self.revision.texts
-        return Editor(self._changes.text(), self.config).service_texts(self.config, {})
+        return Editor(self._file.text(), self.config).service_texts(self.config, {})
 
     async def start(self, ledger: Ledger) -> Config | None:
         """The services of the copy on disk, or else etcd's. If the copy is sound but cannot run
@@ -65,7 +65,7 @@ class HeldRevision:
     async def fetch(self, ledger: Ledger, head: Head, patience: float) -> tuple[Revision, Config]:
         """Raises LbctlError unless this balancer could run the revision."""
         chunks = await ledger.fetch(head, self.revision.chunks if self.revision else {}, patience)
-        return await self._changes.worker.run(self._read, head, chunks)
+        return await self._changes.compute(self._read, head, chunks)
 
     async def adopt(
         self, revision: Revision, config: Config, changes: list[ServiceChange] | None = None
@@ -88,10 +88,6 @@ class HeldRevision:
         )
         await saving
 
-    async def forget(self) -> None:
-        self._hold(None)
-        await self.save(None)
-
     async def save(self, revision: Revision | None) -> None:
         before, self.save_problem = self.save_problem, None
         try:
@@ -110,8 +106,8 @@ class HeldRevision:
                 return config
         return None
 
-    def _hold(self, revision: Revision | None) -> None:
-        self.revision, self._changes.holds_revision = revision, revision is not None
+    def _hold(self, revision: Revision) -> None:
+        self.revision = revision
         self.changed.set()
 
     def _read(self, head: Head, chunks: Mapping[str, bytes]) -> tuple[Revision, Config]:
@@ -123,8 +119,8 @@ class HeldRevision:
 
     def require_trusted(self, config: Config, source: str, accepted: bool = False) -> None:
         """`accepted` says that this balancer has run these services before."""
-        running, own = (config if accepted else self.config).services, self._balancer.own_addresses
-        trust.require_from_etcd(config.services, running, self._changes.written, own, source)
+        running, own = (config if accepted else self.config).services, self._changes.own_addresses
+        trust.require_from_etcd(config.services, running, self._file.written, own, source)
 
     def _interpret(self, revision: Revision, accepted: bool = False) -> Config:
         source, known = (
@@ -134,7 +130,7 @@ class HeldRevision:
         config = revisions.interpret(revision.texts, self.config, known, source)
         self.require_trusted(config, source, accepted)
         try:
-            self._balancer.vet(config)
+            self._changes.vet_services(config)
         except LbctlError as error:
             raise LbctlError(f"{source}: {error}") from None
         return config

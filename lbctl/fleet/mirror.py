@@ -24,10 +24,14 @@ class Mirror:
         self.revision = 0
         self.synced = False
         self.problem: str | None = None
-        self.listeners: list[Callable[[Collection[str]], None]] = []  # given the changed keys
+        self._listeners: list[Callable[[Collection[str]], None]] = []
         self._unmeasured = 0  # bytes taken in since the whole was last held to its limit
         self._news = asyncio.Event()
         self._following: asyncio.Task[None] | None = None
+
+    def subscribe(self, listener: Callable[[Collection[str]], None]) -> None:
+        """It is given the keys that have changed."""
+        self._listeners.append(listener)
 
     async def run(self) -> None:
         pause = _FIRST_PAUSE
@@ -90,7 +94,7 @@ class Mirror:
         self._tell(events.keys())
 
     def _tell(self, keys: Collection[str]) -> None:
-        for listener in self.listeners:
+        for listener in self._listeners:
             listener(keys)
         self._news.set()
         self._news = asyncio.Event()

@@ -1,4 +1,5 @@
-"""This balancer as a member of a fleet, for as long as its `[fleet]` table stays the same."""
+"""This balancer as a node of a fleet, for as long as its `[fleet]` table stays the same. It owns
+the session with etcd, and the tasks that use it."""
 
 import asyncio
 import contextlib
@@ -7,16 +8,14 @@ import time
 from collections.abc import AsyncIterator, Collection, Iterator
 
 from lbctl.addresses import parse_address
-from lbctl.config.fleet import Fleet
-from lbctl.control.changes import Changes
-from lbctl.control.maintenance import Maintenance
-from lbctl.control.reconciler import Balancer
+from lbctl.api import types
+from lbctl.control.core import Core
 from lbctl.errors import LbctlError
 from lbctl.fleet import agreement, flow_counts
 from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.flow_counts import FlowCounts
 from lbctl.fleet.held_revision import HeldRevision
-from lbctl.fleet.reporter import Reporter
+from lbctl.fleet.reporter import Reporter, balancers
 from lbctl.fleet.roster import REPORT, NodeReport
 from lbctl.fleet.session import Session
 from lbctl.fleet.shared_health import SharedHealth
@@ -32,41 +31,53 @@ _FORCE = "if that is meant, add --force"
 log = logging.getLogger("lbctl")
 
 
-class Member:
-    def __init__(
-        self,
-        settings: Fleet,
-        balancer: Balancer,
-        changes: Changes,
-        upkeep: Maintenance,
-        held: HeldRevision,
-        portrait: Reporter,
-    ) -> None:
-        self._balancer, self._upkeep, self._held, self._portrait = balancer, upkeep, held, portrait
-        self.session = Session(settings, balancer.interface)
-        self.services = SharedServices(self.session, held, changes)
-        self.jury = SharedHealth(self.session, balancer.monitor, self._withdraw)
-        self.tally = FlowCounts(self.session, self._count)
-        self._past = SharedHistory(
-            self.session, lambda: balancer.decisions.histories(balancer.config), balancer.touch
-        )
+class Node:
+    def __init__(self, core: Core, held: HeldRevision) -> None:
+        settings, reconciler = core.file.written.fleet, core.reconciler
+        assert settings
+        self._core, self._held, self._reporter = core, held, Reporter(core)
+        self.session = session = Session(settings, reconciler.state.interface)
+        self.services = SharedServices(session, held, core.changes, core.file.path)
+        self.flow_counts = FlowCounts(session, self._count)
+        self._health = SharedHealth(session, core.monitor, lambda r: reconciler.update(isolation=r))
+        self._history = SharedHistory(session, reconciler)
         self._drains = 0  # under way
         self._tables_due: float | None = None
         self._lost: bool | None = None
 
     async def run(self) -> None:
-        session, self._balancer.decisions.past = self.session, self._past
         async with asyncio.TaskGroup() as group:
-            for job in (self._report(), session.mirror.run(), session.presence.run()):
+            for job in (self._keep_reporting(), self.session.mirror.run()):
                 group.create_task(job)
-            for job in (self.services.follow(), self.services.sweep()):
+            for job in (self.session.presence.run(), self.services.follow(), self.services.sweep()):
                 group.create_task(job)
-            for job in (self.jury.run(), self.tally.run(), self._past.run()):
+            for job in (self._health.run(), self.flow_counts.run(), self._history.run()):
                 group.create_task(job)
 
-    def about(self) -> NodeReport:
-        return self._portrait.about(
-            self.session.identity, self._drains > 0, self.jury.isolated, self.services.problem
+    def stand_alone(self) -> None:
+        """After `run`, for a daemon that goes on: takes back all that came from the fleet."""
+        self._health.stand_alone()
+        self._core.reconciler.update(shared_history={})
+
+    def status(self, warnings: list[str]) -> types.FleetStatus:
+        """From memory. Out of touch with etcd, it shows the others as they last were."""
+        session, report, own = self.session, self._report(), self._reporter.tables
+        nodes = session.roster.nodes
+        shown = (session.roster.read(name, agreement.TABLES, agreement.Tables) for name in nodes)
+        tables = {each.digest: each for each in (*shown, own) if each}
+        rows = balancers({**nodes, session.name: report}, tables)
+        return types.FleetStatus(
+            enabled=True,
+            name=session.name,
+            connected=not session.problem,
+            current=not self.services.problem,
+            agree=not session.problem and all(row["agrees"] for row in rows),
+            revision=self._held.number,
+            shared_health=self._health.sharing,
+            isolated=report.isolated,
+            warnings=warnings,
+            tables=own.services,
+            balancers=rows,
         )
 
     def warnings(self) -> Iterator[str]:
@@ -91,15 +102,15 @@ class Member:
             yield
         finally:
             self._drains -= 1
-            self.session.publish(REPORT, self.about())
+            self.session.publish(REPORT, self._report())
 
     async def _declare(self) -> None:
-        self.session.publish(REPORT, self.about())
+        self.session.publish(REPORT, self._report())
         while True:
             try:
                 return await self.session.presence.flush()
             except EtcdError as error:
-                if not self.session.presence.joined:  # which outlasts an election
+                if not self.session.presence.joined:  # the lease outlasts an election in etcd
                     raise LbctlError(
                         f"this may be the last balancer, and {error}; {_FORCE}"
                     ) from None
@@ -114,45 +125,49 @@ class Member:
 
     def _able(self) -> dict[str, NodeReport]:
         """The other balancers that could take this one's traffic."""
-        members = dict(self.session.roster.nodes)
-        own = members.pop(self.session.name, None)
+        nodes = dict(self.session.roster.nodes)
+        own = nodes.pop(self.session.name, None)
         idle = ("down", "withdrawn") if own and own.bgp == "announcing" else ()
         return {
-            n: m for n, m in members.items() if not (m.drained or m.node_problem or m.bgp in idle)
+            n: m for n, m in nodes.items() if not (m.drained or m.node_problem or m.bgp in idle)
         }
 
-    async def _report(self) -> None:
+    def _report(self) -> NodeReport:
+        size, identity = len(self.session.roster.nodes) or 1, self.session.identity
+        leaving, problem = self._drains > 0, self.services.problem
+        return self._reporter.report(self._held.number, size, identity, leaving, problem)
+
+    async def _keep_reporting(self) -> None:
         while True:
             self._held.changed.clear()
             began = time.thread_time()
-            self._portrait.fleet_size = len(self.session.roster.nodes) or 1
-            self.session.publish(REPORT, about := self.about())
-            self._show_tables(about)
-            self._log_session()
+            self.session.publish(REPORT, report := self._report())
+            self._show_tables(report)
+            self._log_connection()
             # With thousands of VIPs this takes a while, and may have a fiftieth of a core.
             pause = min(max(_REPORT_SECONDS, 50 * (time.thread_time() - began)), 2)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await self._held.changed.wait()
 
-    def _show_tables(self, about: NodeReport) -> None:
+    def _show_tables(self, report: NodeReport) -> None:
         """Every service's digest is a lot to send to all, so one balancer speaks for those that
         agree with it, and only in a disagreement that lasts."""
         session, now = self.session, time.monotonic()
-        members = session.roster.nodes
-        if len({each.digest for each in members.values()}) < 2:
+        nodes = session.roster.nodes
+        if len({each.digest for each in nodes.values()}) < 2:
             self._tables_due = None
             session.publish(agreement.TABLES, None)
         elif self._tables_due is None:
             self._tables_due = now + _DISPUTE_SECONDS
         elif now >= self._tables_due:
             self._tables_due = now + _DISPUTE_SECONDS
-            shown = {digest for _, digest in agreement.camps(members)[:_CAMPS_SHOWN]}
-            alike = [name for name, each in members.items() if each.digest == about.digest]
-            speaks = about.digest in shown and session.name == min(alike, default=None)
-            session.publish(agreement.TABLES, self._portrait.tables() if speaks else None)
+            shown = {digest for _, digest in agreement.camps(nodes)[:_CAMPS_SHOWN]}
+            alike = [name for name, each in nodes.items() if each.digest == report.digest]
+            speaks = report.digest in shown and session.name == min(alike, default=None)
+            session.publish(agreement.TABLES, self._reporter.tables if speaks else None)
 
-    def _log_session(self) -> None:
+    def _log_connection(self) -> None:
         session, extra = self.session, {"kind": "fleet"}
         if session.presence.joined and not session.problem:
             if self._lost is not False:
@@ -162,22 +177,14 @@ class Member:
             log.warning("out of touch with the fleet: %s", problem, extra=extra)
             self._lost = True
 
-    def _withdraw(self, reason: str | None) -> None:
-        if reason:
-            self._balancer.node_problems["fleet"] = reason
-        else:
-            self._balancer.node_problems.pop("fleet", None)
-        self._balancer.touch()
-        self._held.changed.set()
-
     async def _count(
         self, wanted: Collection[flow_counts.Member]
     ) -> tuple[int, dict[flow_counts.Member, int]]:
         revision, counts = self._held.number, dict.fromkeys(wanted, 0)
-        census, members = await self._upkeep.census(), self._balancer.datapath.writer.members
-        async with self._balancer.lock:
-            for service, address in wanted:
-                with contextlib.suppress(KeyError, ValueError):  # it has no such backend
-                    member = members.ids[members.service_ids[service]][parse_address(address)]
-                    counts[service, address] = census.open_flows[member]
+        census = await self._core.maintenance.census()
+        member_ids = self._core.reconciler.state.member_ids
+        for service, address in wanted:
+            with contextlib.suppress(KeyError, ValueError):  # it has no such backend
+                member = member_ids[service][parse_address(address)]
+                counts[service, address] = census.open_flows[member]
         return revision, counts

@@ -35,7 +35,7 @@ class Presence:
         self._renewed = -math.inf
         self._wake, self._writing = asyncio.Event(), asyncio.Lock()
         self.problem: str | None = None
-        mirror.listeners.append(self._notice)
+        mirror.subscribe(self._notice)
 
     @property
     def joined(self) -> bool:

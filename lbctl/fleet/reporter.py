@@ -6,58 +6,75 @@ from collections.abc import Mapping
 from lbctl import __version__
 from lbctl.api import types
 from lbctl.config import vocabulary
-from lbctl.control.reconciler import Balancer
+from lbctl.control.core import Core
 from lbctl.fleet import agreement
 from lbctl.fleet.agreement import Digests, Tables
-from lbctl.fleet.held_revision import HeldRevision
 from lbctl.fleet.roster import NodeReport, one_line
+from lbctl.fleet.session import default_name
 
 _REPORTS_HEARD_A_SECOND = 1000
 
 
 class Reporter:
-    def __init__(self, balancer: Balancer, held: HeldRevision) -> None:
-        self._balancer, self._held = balancer, held
-        self._digests, self._started = Digests(), time.time()
-        self._moment: object = None
-        self.fleet_size = 1
+    """Owns the digests of this balancer's tables."""
 
+    def __init__(self, core: Core) -> None:
+        self._core, self._digests = core, Digests()
+        self._moment: object = None
+
+    @property
     def tables(self) -> Tables:
+        """As of the last report."""
+        return self._digests.tables
+
+    def report(
+        self,
+        revision: int = 0,
+        fleet_size: int = 1,
+        identity: str = "",
+        leaving: bool = False,
+        problem: str | None = None,
+    ) -> NodeReport:
         """Every balancer hears every other's digest, so the cost of a change grows with the square
         of the fleet. Between revisions, a large one takes its digests less often, and all its
         balancers do so at the same times."""
-        period = self.fleet_size**2 / _REPORTS_HEARD_A_SECOND
-        if (moment := (self._held.number, time.time() // period)) != self._moment:
-            plans = {name: each.plan for name, each in self._balancer.memberships.items()}
-            self._digests.update(plans, self._balancer.config.node.hash_seed)
+        state, period = self._core.reconciler.state, fleet_size**2 / _REPORTS_HEARD_A_SECOND
+        if (moment := (revision, time.time() // period)) != self._moment:
+            self._digests.update(state.plan.tables, state.config.node.hash_seed)
             self._moment = moment
-        return self._digests.tables
-
-    def about(
-        self,
-        identity: str = "",
-        leaving: bool = False,
-        isolated: bool = False,
-        problem: str | None = None,
-    ) -> NodeReport:
-        balancer = self._balancer
         return NodeReport(
             identity=identity,
             release=__version__,
-            started=self._started,
-            revision=self._held.number,
-            digest=self.tables().digest,
-            hash_seed=balancer.config.node.hash_seed,
-            bgp=_in_a_word(balancer.announcer.speaker.status(balancer.announcer.drained)),
-            drained=balancer.announcer.drained,
+            started=self._core.started,
+            revision=revision,
+            digest=self.tables.digest,
+            hash_seed=state.config.node.hash_seed,
+            bgp=_in_a_word(self._core.announcing.status()),
+            drained=state.inputs.drained,
             leaving=leaving,
-            isolated=isolated,
-            node_problem=one_line(
-                balancer.problem or next(iter(balancer.node_problems.values()), None)
-            ),
-            revision_problem=one_line(problem or balancer.write_problem),
+            isolated=state.inputs.isolation is not None,
+            node_problem=one_line(state.problem or state.inputs.isolation),
+            revision_problem=one_line(problem or state.write_problem),
             words=tuple(sorted(vocabulary.added())),
         )
+
+
+def status_alone(core: Core) -> types.FleetStatus:
+    """Without `[fleet]`, so that an operator can still compare two balancers' tables."""
+    name, reporter = default_name(core.reconciler.state.interface), Reporter(core)
+    return types.FleetStatus(
+        enabled=False,
+        name=name,
+        connected=False,
+        current=True,
+        agree=True,
+        revision=0,
+        shared_health=False,
+        isolated=False,
+        warnings=[],
+        balancers=balancers({name: reporter.report()}, {}),
+        tables=reporter.tables.services,
+    )
 
 
 def _in_a_word(bgp: types.BgpStatus) -> str:
@@ -69,11 +86,11 @@ def _in_a_word(bgp: types.BgpStatus) -> str:
 
 
 def balancers(
-    members: Mapping[str, NodeReport], tables: Mapping[str, Tables]
+    nodes: Mapping[str, NodeReport], tables: Mapping[str, Tables]
 ) -> list[types.FleetBalancer]:
     """`tables` holds those that are known, by their digest."""
-    norm = agreement.camps(members)[0]
-    model = next(about for about in members.values() if agreement.stance(about) == norm)
+    norm = agreement.camps(nodes)[0]
+    model = next(report for report in nodes.values() if agreement.stance(report) == norm)
     differences = {
         digest: agreement.differences(tables[model.digest], each)
         for digest, each in tables.items()
@@ -82,27 +99,27 @@ def balancers(
     return [
         types.FleetBalancer(
             name=name,
-            release=about.release,
-            started=about.started,
-            revision=about.revision,
-            bgp=about.bgp,
-            drained=about.drained,
-            digest=about.digest,
-            agrees=agreement.stance(about) == norm,
-            differences=differences.get(about.digest, {}),
-            note=_note(about, model, differences.get(about.digest, {})),
+            release=report.release,
+            started=report.started,
+            revision=report.revision,
+            bgp=report.bgp,
+            drained=report.drained,
+            digest=report.digest,
+            agrees=agreement.stance(report) == norm,
+            differences=differences.get(report.digest, {}),
+            note=_note(report, model, differences.get(report.digest, {})),
         )
-        for name, about in sorted(members.items())
+        for name, report in sorted(nodes.items())
     ]
 
 
-def _note(about: NodeReport, model: NodeReport, differences: Mapping[str, object]) -> str:
-    notes = [about.revision_problem, about.node_problem]
-    if about.hash_seed != model.hash_seed:
+def _note(report: NodeReport, model: NodeReport, differences: Mapping[str, object]) -> str:
+    notes = [report.revision_problem, report.node_problem]
+    if report.hash_seed != model.hash_seed:
         notes.append("its node.hash_seed differs")
-    elif about.revision != model.revision:
+    elif report.revision != model.revision:
         notes.append(f"it has not applied revision {model.revision}")
-    elif about.digest != model.digest:
+    elif report.digest != model.digest:
         names = [*list(differences)[:3], *["..."] * (len(differences) > 3)]
         notes.append(f"its tables differ{': ' * bool(names)}{', '.join(names)}")
     return "; ".join(filter(None, notes))

@@ -29,7 +29,7 @@ class NodeReport(BaseModel, frozen=True, populate_by_name=True):
     hash_seed: int
     bgp: Words  # off, down, withdrawn or announcing
     drained: bool
-    leaving: bool = False  # it is about to drain, if another stays
+    leaving: bool = False  # it is report to drain, if another stays
     isolated: Annotated[bool, Field(alias="blind")]  # it cannot reach backends that others can
     node_problem: Annotated[Words | None, Field(alias="obstacle")]  # why it attracts no traffic
     # Why it does not run the fleet's revision.
@@ -47,7 +47,7 @@ class Roster:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
         self.nodes: dict[str, NodeReport] = {}
-        mirror.listeners.append(self._notice)
+        mirror.subscribe(self._notice)
 
     def read(self, name: str, topic: str, kind: type[M]) -> M | None:
         """A key without a lease is no sign of life, and one that is damaged says nothing."""
@@ -60,7 +60,7 @@ class Roster:
     def _notice(self, changed: Collection[str]) -> None:
         for name, topic in map(keys.node_and_topic, changed):
             if topic == REPORT and re.fullmatch(NAME_PATTERN, name):
-                if not (about := self.read(name, REPORT, NodeReport)):
+                if not (report := self.read(name, REPORT, NodeReport)):
                     self.nodes.pop(name, None)
                 elif name in self.nodes or len(self.nodes) < MAX_NODES:
-                    self.nodes[name] = about
+                    self.nodes[name] = report

@@ -9,11 +9,13 @@ import json
 import logging
 import math
 import random
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 
 import xxhash
 
 from lbctl import clock
+from lbctl.control.reconciler import Reconciler
+from lbctl.control.state import State
 from lbctl.fleet import etcd, keys
 from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.session import Session
@@ -26,39 +28,49 @@ _SAME_END_SHARE = 0.1  # of a short history
 _STAGGER_SECONDS = 0.02  # for each balancer, so that most find a table already written
 _RETRY_SECONDS = 1
 
-Own = dict[str, tuple[History, float]]  # by service: its history, and how long that lasts
 
 log = logging.getLogger("lbctl")
 
 
 class SharedHistory:
-    def __init__(
-        self, session: Session, own: Callable[[], Own], on_news: Callable[[Collection[str]], None]
-    ) -> None:
-        self._session, self._own, self._on_news = session, own, on_news
-        self._epochs: dict[str, dict[str, tuple[str, Epoch]]] = {}  # by service, then by key
-        self.stale = asyncio.Event()  # set it when one of this balancer's histories changes
-        session.mirror.listeners.append(self._hear)
+    """Owns the tables that etcd has, and passes them to the reconciler as an input."""
 
-    def of(self, service: str, basis: str) -> Iterator[Epoch]:
-        return (epoch for its, epoch in self._epochs.get(service, {}).values() if its == basis)
+    def __init__(self, session: Session, reconciler: Reconciler) -> None:
+        self._session, self._reconciler = session, reconciler
+        self._epochs: dict[str, dict[str, tuple[str, Epoch]]] = {}  # by service, then by key
+        self._own: dict[str, History] = {}
+        self._stale = asyncio.Event()  # etcd may lack one of this balancer's tables
+        session.mirror.subscribe(self._hear)
 
     async def run(self) -> None:
+        self._notice(self._reconciler.state)
+        with self._reconciler.subscribed(self._notice):
+            await self._keep_publishing()
+
+    def _notice(self, state: State) -> None:
+        own = {name: each.history for name, each in state.plan.memberships.items() if each.history}
+        if own != self._own:
+            self._own = own
+            self._stale.set()
+
+    async def _keep_publishing(self) -> None:
         session = self._session
-        while await self.stale.wait():
+        while await self._stale.wait():
             await asyncio.sleep(random.uniform(0, _STAGGER_SECONDS * len(session.roster.nodes)))
-            self.stale.clear()
+            self._stale.clear()
             try:
-                if session.mirror.synced:  # its coming back is news too
+                if session.mirror.synced:  # otherwise its next list sets `_stale` again
                     await self._publish()
             except EtcdError:
                 await asyncio.sleep(_RETRY_SECONDS)
-                self.stale.set()
+                self._stale.set()
 
     async def _publish(self) -> None:
         due: dict[int, list[tuple[str, bytes]]] = {}  # by lifetime, since each needs a lease
-        for service, (history, keep) in self._own().items():
-            known = {epoch.recipe: epoch.ended for epoch in self.of(service, history.basis)}
+        for service, history in self._own.items():
+            keep = self._reconciler.state.config.services[service].second_chance_history
+            stored = self._epochs.get(service, {}).values()
+            known = {epoch.recipe: epoch.ended for basis, epoch in stored if basis == history.basis}
             slack = min(_SAME_END_SECONDS, keep * _SAME_END_SHARE)
             for epoch in history.past:
                 left = epoch.ended + keep - clock.now()
@@ -83,9 +95,10 @@ class SharedHistory:
             elif not epochs:
                 del self._epochs[service]
         if services:
-            self._on_news(services)
+            shared = {name: tuple(each.values()) for name, each in self._epochs.items()}
+            self._reconciler.update(shared_history=shared)
         if services or not changed:
-            self.stale.set()
+            self._stale.set()
 
 
 def _record(service: str, basis: str, epoch: Epoch) -> tuple[str, bytes]:

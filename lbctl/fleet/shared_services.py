@@ -7,13 +7,15 @@ import random
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from lbctl.api.types import Outcome, ServiceChange
 from lbctl.config import vocabulary
 from lbctl.config.edits import Editor
 from lbctl.config.schema import Config
-from lbctl.control.changes import Changes, Terms
+from lbctl.control.changes import Changes
+from lbctl.control.terms import Terms
 from lbctl.errors import LbctlError
 from lbctl.fleet import keys, revisions
 from lbctl.fleet.etcd import Entry
@@ -41,7 +43,8 @@ class Proposal(NamedTuple):
 
 
 class SharedServices:
-    def __init__(self, session: Session, held: HeldRevision, changes: Changes) -> None:
+    def __init__(self, session: Session, held: HeldRevision, changes: Changes, path: Path) -> None:
+        self._path = path  # of the file, whose services seed an empty etcd
         self._session, self._held, self._changes = session, held, changes
         self._seen: Entry | None = None
         self._sweep_due = asyncio.Event()
@@ -61,7 +64,7 @@ class SharedServices:
                 try:
                     await self._look(entry)
                 except EtcdError as error:
-                    self._say(f"the fleet's newest revision cannot be fetched: {error}")
+                    self._set_problem(f"the fleet's newest revision cannot be fetched: {error}")
                     await asyncio.sleep(1)
                     continue
             await mirror.until(
@@ -78,7 +81,7 @@ class SharedServices:
     async def edit(self, operation: Callable[[Editor], None], terms: Terms, whole: bool) -> Outcome:
         """`whole` says that the edit owes nothing to the revision before it."""
         return await self._change(
-            lambda: self._changes.worker.run(self._draft, operation), terms, whole
+            lambda: self._changes.compute(self._draft, operation), terms, whole
         )
 
     async def push(self, terms: Terms) -> Outcome:
@@ -105,16 +108,20 @@ class SharedServices:
         return _PATIENCE_SECONDS if self._session.presence.joined else 0
 
     async def _look(self, entry: Entry | None) -> None:
-        """The mirror may lag behind this balancer's own edit, so a doubt is put to etcd."""
-        async with self._changes.lock:
+        async def catch_up(entry: Entry | None) -> Entry | None:
+            # The mirror may lag behind this balancer's own edit. So etcd itself is asked before
+            # believing that its revision is gone, or older.
             if not entry or (self._seen and entry.revision < self._seen.revision):
                 entry = (await self._session.ledger.basis()).head
             await self._catch_up(entry, again=True)
+            return entry
+
+        entry = await self._changes.in_turn(catch_up(entry))
         if not entry and not self.problem and self._held.config.services:
             try:
                 await self._change(self._as_seed, Terms(), whole=False)
             except LbctlError as error:
-                self._say(f"the file's services cannot be put in etcd: {error}")
+                self._set_problem(f"the file's services cannot be put in etcd: {error}")
 
     async def _catch_up(self, entry: Entry | None, again: bool) -> None:
         if entry and entry == self._seen and not (again and self.problem):
@@ -124,9 +131,9 @@ class SharedServices:
         except EtcdError:
             raise
         except LbctlError as error:
-            self._say(str(error))
+            self._set_problem(str(error))
         else:
-            self._say(None)
+            self._set_problem(None)
         self._seen = entry
 
     async def _take(self, entry: Entry | None) -> None:
@@ -151,7 +158,7 @@ class SharedServices:
             )
         await held.adopt(*await held.fetch(ledger, head, self._patience))
 
-    def _say(self, problem: str | None) -> None:
+    def _set_problem(self, problem: str | None) -> None:
         if problem != self.problem:
             level = logging.ERROR if problem else logging.INFO
             news = problem or "this balancer runs the fleet's revision again"
@@ -160,19 +167,24 @@ class SharedServices:
             self._held.changed.set()
 
     def _newest_known(self) -> int:
-        numbers = [about.revision for about in self._session.roster.nodes.values()]
+        numbers = [report.revision for report in self._session.roster.nodes.values()]
         return max([self._held.number, *numbers])
 
     async def _change(
         self, propose: Callable[[], Awaitable[Proposal]], terms: Terms, whole: bool
     ) -> Outcome:
-        deadline, pause = time.monotonic() + _CONTEST_SECONDS, 0.01
+        deadline = time.monotonic() + _CONTEST_SECONDS
+
+        async def until_stored() -> Outcome:
+            pause = 0.01
+            while not (outcome := await self._attempt(propose, terms, whole)):
+                if time.monotonic() > deadline:
+                    raise LbctlError("other edits kept coming first; nothing was done")
+                await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 0.2)))
+            return outcome
+
         try:
-            async with self._changes.lock:
-                while not (outcome := await self._attempt(propose, terms, whole)):
-                    if time.monotonic() > deadline:
-                        raise LbctlError("other edits kept coming first; nothing was done")
-                    await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 0.2)))
+            outcome = await self._changes.in_turn(until_stored())
         except EtcdError as error:
             raise LbctlError(f"nothing was changed, because {error}") from None
         if outcome["applied"]:
@@ -192,7 +204,7 @@ class SharedServices:
         if problem and not whole:
             raise LbctlError(f"{problem}\nnothing was changed; {_MEND}")
         texts, config, summary = await propose()
-        await self._changes.worker.run(held.require_trusted, config, _SOURCE)
+        await self._changes.compute(held.require_trusted, config, _SOURCE)
         changes = await self._changes.review(config, terms, _SOURCE)
         if not terms.force:
             self._require_understood(config, changes)
@@ -216,14 +228,14 @@ class SharedServices:
             raise LbctlError(
                 f"{error}\nit is in etcd; undo it with: lbctl fleet rollback"
             ) from None
-        self._say(None)
+        self._set_problem(None)
 
     def _require_understood(self, config: Config, changes: list[ServiceChange]) -> None:
         changed = filter(None, (config.services.get(each["service"]) for each in changes))
         words = vocabulary.added_in(changed)
-        members = self._session.roster.nodes
-        if older := sorted(name for name in members if not words <= set(members[name].words)):
-            unknown = sorted(words - set(members[older[0]].words))
+        nodes = self._session.roster.nodes
+        if older := sorted(name for name in nodes if not words <= set(nodes[name].words)):
+            unknown = sorted(words - set(nodes[older[0]].words))
             raise LbctlError(
                 f"{', '.join(older[:5])} would refuse this revision and all that follow it, for "
                 f"not knowing {', '.join(unknown[:5])}; upgrade there first, or add --force"
@@ -236,7 +248,7 @@ class SharedServices:
         if not parent:
             history = await self._session.ledger.history(self._patience)
             number = max([self._newest_known(), *(head.number for head in history)])
-        chunks = await self._changes.worker.run(revisions.cut, texts)
+        chunks = await self._changes.compute(revisions.cut, texts)
         names = tuple(map(revisions.name_of, chunks))
         head = Head(
             version=revisions.VERSION,
@@ -257,15 +269,15 @@ class SharedServices:
         session = self._session
 
         def behind() -> list[str]:
-            members = session.roster.nodes
-            return sorted(n for n in members if n != session.name and members[n].revision < number)
+            nodes = session.roster.nodes
+            return sorted(n for n in nodes if n != session.name and nodes[n].revision < number)
 
         await session.mirror.until(lambda: not behind(), _SPREAD_SECONDS)
         return behind()
 
     async def _as_held(self) -> Proposal:
-        texts = await self._changes.worker.run(self._held.texts)
-        origin = f"revision {self._held.number}" if self._held.revision else self._changes.path
+        texts = await self._changes.compute(self._held.texts)
+        origin = f"revision {self._held.number}" if self._held.revision else self._path
         return Proposal(texts, self._held.config, f"the services of {origin}")
 
     async def _as_seed(self) -> Proposal:

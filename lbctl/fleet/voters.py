@@ -19,7 +19,9 @@ class Vote(NamedTuple):
     reason: str
 
 
-class Voters(NamedTuple):
+class Panel(NamedTuple):
+    """The balancers that probe one backend."""
+
     voters: tuple[str, ...]
     isolated: tuple[str, ...]  # would have voted, and go on probing to learn when they can again
 
@@ -35,9 +37,9 @@ class Ring:
             for seed in range(_POINTS)
         )
         self._places, self._owners = [p for p, _ in points], [name for _, name in points]
-        self._arcs: dict[int, Voters] = {}
+        self._arcs: dict[int, Panel] = {}
 
-    def panels(self, backends: Iterable[Address]) -> dict[Address, Voters]:
+    def panels(self, backends: Iterable[Address]) -> dict[Address, Panel]:
         panels = {backend: self._panel(backend) for backend in backends}
         load = Counter(name for panel in panels.values() for name in panel.voters)
         # A balancer with no share could not tell that it is cut off from the backends.
@@ -51,11 +53,11 @@ class Ring:
             load[busiest] -= 1
         return panels
 
-    def _panel(self, backend: Address) -> Voters:
+    def _panel(self, backend: Address) -> Panel:
         arc = bisect_left(self._places, _place(backend))
         return self._arcs.get(arc) or self._arcs.setdefault(arc, self._walk(arc))
 
-    def _walk(self, start: int) -> Voters:
+    def _walk(self, start: int) -> Panel:
         voters: list[str] = []
         isolated: list[str] = []
         wanted = min(VOTERS, len(self.names - self.isolated))
@@ -64,7 +66,7 @@ class Ring:
             if name not in (seated := isolated if name in self.isolated else voters):
                 seated.append(name)
             start += 1
-        return Voters(tuple(voters), tuple(isolated))
+        return Panel(tuple(voters), tuple(isolated))
 
 
 def _place(backend: Address) -> int:

@@ -42,7 +42,7 @@ class Votes:
         self._theirs: dict[tuple[str, str], dict[str, Vote]] = {}  # by balancer and topic
         self._ours: dict[str, dict[str, Vote]] = {}
         self._unsent: set[str] = set()
-        session.mirror.listeners.append(self._notice)
+        session.mirror.subscribe(self._notice)
 
     def of(self, voters: Iterable[str], key: str) -> list[Vote | None]:
         """As etcd has them, this balancer's too, so that all count the same votes."""

@@ -43,15 +43,17 @@ class Subject(NamedTuple):
 @dataclass(frozen=True)
 class Surroundings:
     aim: Callable[["Checker", Address], Target]  # may raise Unhealthy or Inconclusive
-    report: Callable[
-        ["Checker", HealthState, float], None
-    ]  # the state before, and the seconds taken
+    # After each round: the checker's own state before it, and the seconds taken.
+    report: Callable[["Checker", HealthState, float], None]
+    changed: Callable[["Checker", HealthState], None]  # its state may differ from this one
     stalls: StallMeter
     commands: asyncio.Semaphore
     pacer: Pacer
 
 
 class Checker:
+    """The Monitor owns it. A fleet may set its verdict and its pace."""
+
     __slots__ = (
         *("_around", "_next", "_offset", "fruitless", "problem"),
         *("own", "pace", "services", "subject", "verdict"),
@@ -74,13 +76,26 @@ class Checker:
 
     @property
     def state(self) -> HealthState:
-        return self.verdict or self.own
+        state = self.verdict or self.own
+        return state if state.problem == self.problem else state._replace(problem=self.problem)
+
+    def serve(self, service: str) -> None:
+        self.services.append(service)
+
+    def release(self, service: str) -> None:
+        self.services.remove(service)
+
+    def set_verdict(self, verdict: HealthState | None) -> None:
+        """With None, its own probes decide again."""
+        before, self.verdict = self.state, verdict
+        self._around.changed(self, before)
 
     def set_pace(self, pace: int) -> None:
         before, self.pace = self.pace, pace
         if not pace:
             self.stop()
-            self.problem, self.fruitless = None, 0
+            state, self.problem, self.fruitless = self.state, None, 0
+            self._around.changed(self, state)
         elif not before or (pace == 1 and before > 1):
             self.stop()
             self.own = self.own if before else self.state._replace(streak=0)
@@ -100,9 +115,11 @@ class Checker:
         loop, check = asyncio.get_running_loop(), self.subject.check
         began, before = loop.time(), self.own
         try:
-            self._conclude(await self._probe_some())
+            results, state = await self._probe_some(), self.state
+            self._conclude(results)
             self.fruitless = self.fruitless + 1 if self.own is before else 0
             self._around.report(self, before, loop.time() - began)
+            self._around.changed(self, state)
         except Exception:
             log.exception("the check of %s failed unexpectedly", self.subject.backend)
         # The second probe spreads the checkers over the whole of a long interval.

@@ -1,16 +1,18 @@
-"""Keeps a checker on every checked backend, and says when a verdict changes."""
+"""Owns a checker for every checked backend. The reconciler takes its health from here."""
 
 import asyncio
 import bisect
+import contextlib
 import logging
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from lbctl.addresses import Address
 from lbctl.config.check import Check, DnsCheck, GrpcCheck, HttpCheck
 from lbctl.config.service import Service, same
-from lbctl.decide.health import HealthState
+from lbctl.decide import difference
+from lbctl.decide.health import HealthState, HealthStates
 from lbctl.health.checker import Checker, Subject, Surroundings
 from lbctl.health.pacer import Pacer
 from lbctl.health.stalls import StallMeter
@@ -18,81 +20,114 @@ from lbctl.health.target import Target
 
 LATENCY_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5)
 _COMMANDS_AT_ONCE = 32
+_SERVICES_AT_A_TIME = 16  # in between, probes and BGP get their turn
 _PROBLEM_QUIET_SECONDS = 60
 
 log = logging.getLogger("lbctl")
 
-HealthStates = Mapping[Address, HealthState]
+Health = Mapping[str, HealthStates]  # by service, each in the order of its backends
+
+
+class Statistics(NamedTuple):
+    results: Mapping[str, int]
+    latencies: list[int]  # by LATENCY_BUCKETS
+    latency_sum: float
+
+
+class Observer(Protocol):
+    def after_round(self, checker: Checker, before: HealthState) -> None:
+        """`before` is the checker's own state before the round."""
+
+    def after_configure(self) -> None:
+        """Checkers may have come or gone."""
 
 
 class Monitor:
     def __init__(
         self,
         aim: Callable[[Checker, Address], Target],
-        on_change: Callable[[Iterable[str]], None],
-        remembered: Mapping[str, HealthStates],
+        on_verdict: Callable[[], None],
+        remembered: Health,
     ) -> None:
-        self._on_change, self._remembered = on_change, remembered
-        self._stalls = StallMeter()
-        commands = asyncio.Semaphore(_COMMANDS_AT_ONCE)
-        self._around = Surroundings(aim, self._report, self._stalls, commands, Pacer())
+        self._on_verdict, self._remembered = on_verdict, remembered
+        self._stalls, commands = StallMeter(), asyncio.Semaphore(_COMMANDS_AT_ONCE)
+        self._around = Surroundings(
+            aim, self._report, self._changed, self._stalls, commands, Pacer()
+        )
         self._checkers: dict[Subject, Checker] = {}
         self._services: Mapping[str, Service] = {}
+        self._by_service: dict[str, dict[Address, Checker]] = {}
+        self._health: Health = {}
+        self._stale: set[str] = set()  # the services whose part of that is out of date
+        self._observers: list[Observer] = []
         self._problems_logged: dict[str, float] = {}
-        self.by_service: dict[str, dict[Address, Checker]] = {}
-        self.results: Counter[str] = Counter({"pass": 0, "fail": 0, "inconclusive": 0})
-        self.latencies = [0] * (len(LATENCY_BUCKETS) + 1)
-        self.latency_sum = 0.0
-        # For a fleet, which shares the checks.
-        self.checkers = self._checkers.values()
-        self.generation = 0
-        self.on_configure: Callable[[], None] | None = None
-        self.on_round: Callable[[Checker, HealthState], None] | None = None
+        self._results = {"pass": 0, "fail": 0, "inconclusive": 0}
+        self._latencies, self._latency_sum = [0] * (len(LATENCY_BUCKETS) + 1), 0.0
 
-    def states(self, name: str, service: Service, former_name: str | None = None) -> HealthStates:
-        """As they are, or as they would be under a new definition of the service."""
-        if not service.check:
-            return {}
-        if same(service, self._services.get(name)):
-            return {address: checker.state for address, checker in self.by_service[name].items()}
-        return {
-            subject.backend: self._inherit(former_name or name, subject)
-            for subject in _subjects(service)
-        }
+    @property
+    def checkers(self) -> Collection[Checker]:
+        return self._checkers.values()
 
-    def configure(
-        self, services: Mapping[str, Service], states: Mapping[str, HealthStates]
-    ) -> None:
-        """`states` holds a first state for each backend of each changed service."""
-        crowd = sum(map(len, states.values()))
-        former = {
-            n: self.by_service.pop(n) for n in self._services if n in states or n not in services
-        }
-        for name, checkers in former.items():
-            for checker in checkers.values():
-                checker.services.remove(name)
-        for name, first in states.items():
-            self.by_service[name] = {}
+    def statistics(self) -> Statistics:
+        return Statistics(dict(self._results), list(self._latencies), self._latency_sum)
+
+    @contextlib.contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+
+    async def health(self, services: Mapping[str, Service]) -> Health:
+        """As it is, or as it would be with other services. Nothing in it changes afterwards."""
+        if self._stale:
+            fresh = {
+                name: {address: each.state for address, each in self._by_service[name].items()}
+                for name in self._stale & self._by_service.keys()
+            }
+            self._health, self._stale = {**self._health, **fresh}, set()
+        if services is self._services:
+            return self._health
+        health, former_names = {}, difference.renamed(self._services, services)
+        for name, service in services.items():
+            if same(service, self._services.get(name)):
+                health[name] = self._health[name]
+                continue
+            former = former_names.get(name, name)
+            health[name] = {
+                each.backend: self._inherit(former, each) for each in _subjects(service)
+            }
+            if len(health) % _SERVICES_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        return health
+
+    def configure(self, services: Mapping[str, Service], health: Health) -> None:
+        """New checkers begin from `health`, which the method of that name gave."""
+        old = self._services
+        changed = [name for name, service in services.items() if not same(service, old.get(name))]
+        ending = {*changed, *(old.keys() - services.keys())} & old.keys()
+        former = [(name, each) for name in ending for each in self._by_service.pop(name).values()]
+        for name, checker in former:
+            checker.release(name)
+        crowd = sum(len(health[name]) for name in changed)
+        for name in changed:
+            self._by_service[name] = {}
             for subject in _subjects(services[name]):
                 checker = self._checkers.get(subject) or self._checkers.setdefault(
-                    subject, Checker(subject, first[subject.backend], self._around, crowd)
+                    subject, Checker(subject, health[name][subject.backend], self._around, crowd)
                 )
-                checker.services.append(name)
-                self.by_service[name][subject.backend] = checker
-        for checker in {checker for checkers in former.values() for checker in checkers.values()}:
-            if not checker.services:
-                self._checkers.pop(checker.subject).stop()
+                checker.serve(name)
+                self._by_service[name][subject.backend] = checker
+        for checker in {checker for _, checker in former if not checker.services}:
+            self._checkers.pop(checker.subject).stop()
+        self._stale.update(changed)  # a checker that is kept may have come to a verdict meanwhile
+        self._health = {**health, **{n: self._health[n] for n in old.keys() - ending}}
         self._services, self._remembered = services, {}
+        self._on_verdict()
         self._stalls.run(bool(self._checkers))
-        if former or any(states.values()):
-            self.generation += 1
-            if self.on_configure:
-                self.on_configure()
-
-    def impose(self, checker: Checker, verdict: HealthState | None) -> None:
-        """With None, the checker's own probes decide again."""
-        before, checker.verdict = checker.state, verdict
-        self._tell(checker, before)
+        for observer in self._observers if former or crowd else ():
+            observer.after_configure()
 
     def stop(self) -> None:
         for checker in self._checkers.values():
@@ -102,7 +137,7 @@ class Monitor:
         """Health belongs to the backend, so it outlasts a change of check and a restart."""
         if checker := self._checkers.get(subject):
             return checker.state
-        if checker := self.by_service.get(name, {}).get(subject.backend):
+        if checker := self._by_service.get(name, {}).get(subject.backend):
             return checker.state._replace(streak=0)
         unchecked = self._services.get(name)
         if unchecked and not unchecked.check and subject.backend in unchecked.addresses:
@@ -111,23 +146,25 @@ class Monitor:
 
     def _report(self, checker: Checker, before: HealthState, seconds: float) -> None:
         now = checker.own
-        if self.on_round:
-            self.on_round(checker, before)
+        for observer in self._observers:
+            observer.after_round(checker, before)
         if checker.problem:
             self._log_problem(checker, checker.problem)
         if now is before:
-            self.results["inconclusive"] += 1
+            self._results["inconclusive"] += 1
             return
-        self.results["pass" if now.streak > 0 else "fail"] += 1
-        self.latencies[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += 1
-        self.latency_sum += seconds
-        if not checker.verdict:
-            self._tell(checker, before)
+        self._results["pass" if now.streak > 0 else "fail"] += 1
+        self._latencies[bisect.bisect_left(LATENCY_BUCKETS, seconds)] += 1
+        self._latency_sum += seconds
 
-    def _tell(self, checker: Checker, before: HealthState) -> None:
+    def _changed(self, checker: Checker, before: HealthState) -> None:
+        """Only a verdict is worth a turn of the reconciler. A new reason waits for the next."""
         now = checker.state
         if now.health != before.health or now.confirmed != before.confirmed:
-            self._on_change(checker.services)
+            self._stale.update(checker.services)
+            self._on_verdict()
+        elif now.reason != before.reason or now.problem != before.problem:
+            self._stale.update(checker.services)
         if now.health != before.health:
             _log_change(checker)
 

@@ -5,7 +5,7 @@ import os
 import socket
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any, NamedTuple
@@ -97,7 +97,7 @@ def current_links() -> dict[int, Link]:
         time.sleep(0.05)
 
 
-def named(links: dict[int, Link], name: str) -> Link | None:
+def named(links: Mapping[int, Link], name: str) -> Link | None:
     return next((link for link in links.values() if link.name == name), None)
 
 

@@ -1,43 +1,42 @@
-"""The daemon's live view of the network: its interface, and the hop to each backend."""
+"""Owns the links and the next hops, and hands each new version to the reconciler."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from typing import Self
 
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
 from lbctl.datapath.hop import Hop
 from lbctl.kernel import netlink
+from lbctl.kernel.bpf import Map, RingReader
 from lbctl.kernel.netlink import Link, Route
 from lbctl.network.nexthops import NextHops
+from lbctl.network.path_mtu import PathMtus
 from lbctl.worker import Worker
 
 _TEND_SECONDS = 1
+_REPORTS_A_PERIOD, _REPORT_SECONDS = 256, 0.5
 
 log = logging.getLogger("lbctl")
 
 
 class Network:
-    def __init__(self, worker: Worker, next_hops: NextHops) -> None:
-        self._worker, self._next_hops = worker, next_hops
+    def __init__(self, mtu_reports: Map, publish: Callable[..., None]) -> None:
+        """`publish` takes `links` and `hops`."""
+        self._worker, self._publish = Worker("network"), publish
+        self._next_hops = self._worker.run_now(NextHops)
         self._finder = netlink.RouteFinder()  # the event loop's own
         self._routes: dict[tuple[Address, int], Route | str] = {}
         self._generation = -1
-
-    @classmethod
-    async def open(cls) -> Self:
-        worker = Worker("network")
-        return cls(worker, await worker.run(NextHops))
+        self._config: Config | None = None
+        self._path_mtus, self._reports = PathMtus(), RingReader(mtu_reports, self._hear_of_mtu)
+        self._reports_left = 0
+        self._published: tuple[object, object] = None, None
 
     @property
     def links(self) -> dict[int, Link]:
         return self._next_hops.links
-
-    @property
-    def hops(self) -> Mapping[Address, Hop]:
-        return self._next_hops.hops
 
     def route_to(self, address: Address, device: int = 0) -> Route | str:
         if self._generation != self._next_hops.generation:
@@ -48,11 +47,36 @@ class Network:
 
     async def track(self, config: Config, addresses: frozenset[Address]) -> None:
         await self._worker.run(self._next_hops.track, config, addresses)
+        self._config = config
+        self._pass_on()
 
-    async def follow(self, on_change: Callable[[], None]) -> None:
+    async def follow(self) -> None:
+        await asyncio.gather(self._follow_kernel(), self._follow_mtu_reports())
+
+    def _pass_on(self, mtus_changed: bool = False) -> None:
+        links, hops = self.links, self._next_hops.hops
+        if mtus_changed or links is not self._published[0] or hops is not self._published[1]:
+            self._published = links, hops
+            self._publish(links=links, hops=self._path_mtus.narrow(hops))
+
+    async def _follow_mtu_reports(self) -> None:
+        while True:
+            self._reports_left = _REPORTS_A_PERIOD
+            asyncio.get_running_loop().add_reader(self._reports.ring.fd, self._reports.drain)
+            await asyncio.sleep(_REPORT_SECONDS)
+            self._pass_on(self._path_mtus.expire(time.monotonic()))
+
+    def _hear_of_mtu(self, record: bytes) -> bool:
+        assert self._config
+        self._pass_on(self._path_mtus.learn(record, self._config, self._next_hops.hops))
+        self._reports_left -= 1
+        if self._reports_left <= 0:  # a flood of forged reports waits for the next period
+            asyncio.get_running_loop().remove_reader(self._reports.ring.fd)
+        return self._reports_left > 0
+
+    async def _follow_kernel(self) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         events, tend_at = self._next_hops.events.fileno(), 0.0
-        links, hops = self.links, self.hops
         while True:
             loop.add_reader(events, readable.set)
             timer = loop.call_at(tend_at, readable.set)
@@ -62,9 +86,7 @@ class Network:
             readable.clear()
             began = time.monotonic()
             await self._worker.run(self._next_hops.poll)
-            if self.links is not links or self.hops is not hops:
-                links, hops = self.links, self.hops
-                on_change()
+            self._pass_on()
             if loop.time() >= tend_at:
                 tend_at = loop.time() + _TEND_SECONDS
                 await self._worker.run(self._next_hops.tend)

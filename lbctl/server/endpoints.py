@@ -8,8 +8,8 @@ from pydantic import PlainValidator, WithJsonSchema
 from lbctl.addresses import Address, Prefix, parse_address, parse_prefix
 from lbctl.api import types
 from lbctl.config.values import Flag, Section, choice, from_text, integer
+from lbctl.datapath.capture import parse_verdicts
 from lbctl.datapath.layout import CAPTURE_BYTES, Verdict
-from lbctl.server.capture import parse_verdicts
 
 _TEXT, _NUMBER = WithJsonSchema({"type": "string"}), WithJsonSchema({"type": "integer"})
 _Address = Annotated[Address | None, from_text(parse_address), _TEXT]

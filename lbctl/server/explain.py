@@ -1,31 +1,29 @@
-"""Says where a flow's next packet would go, from the same maps that the packet would meet."""
+"""Puts a flow's trace into words."""
+
+from collections.abc import Iterator
 
 from lbctl.addresses import Flow, format_endpoint
 from lbctl.api.types import Explanation
-from lbctl.config import features
-from lbctl.control.reconciler import Balancer
-from lbctl.datapath import layout, tables
-from lbctl.datapath.layout import Exit, Feature
-from lbctl.placement import maglev, matching
-from lbctl.placement.owners import MAX_CANDIDATES
+from lbctl.control.state import State
+from lbctl.datapath.layout import Exit, Feature, Verdict
+from lbctl.datapath.trace import Facts, Trace, trace
+from lbctl.placement import maglev
 from lbctl.server.snapshot import next_hop
 
-_FAMILIES = {4: 0, 6: 1}
 _WRAPPINGS = {"ipip": "", "gue": "GUE over ", "gre": "GRE over "}
 _HASHED = {
     "flow": "it hashes",
     "source": "its source hashes",
     "destination-port": "its port hashes",
 }
-_FORMER_MODES: dict[int, maglev.HashMode] = {
-    0: "flow",
-    Feature.FORMER_SOURCE: "source",
-    Feature.FORMER_PORT: "destination-port",
+_REFUSED = {
+    Verdict.DROP_DENIED: "is on the deny list, so the packet is dropped",
+    Verdict.DROP_NOT_ALLOWED: "is not on the allow list, so it is dropped",
 }
 
 
-def explain(balancer: Balancer, flow: Flow) -> Explanation:
-    """Call it under the balancer's lock."""
+def explain(state: State, flow: Flow, facts: Facts | None) -> Explanation:
+    steps = [f"Note that {state.problem}."] if state.problem else []
     result = Explanation(
         service=None,
         backend=None,
@@ -36,18 +34,52 @@ def explain(balancer: Balancer, flow: Flow) -> Explanation:
         hash=None,
         slot=None,
         next_hop=None,
-        steps=[f"Note that {balancer.problem}."] if balancer.problem else [],
+        steps=steps,
     )
-    services = balancer.datapath.writer.index.services
-    if frontend := matching.most_specific(services, flow):
-        _Trace(balancer, flow, services[frontend], result).run(frontend)
-    else:
-        result["steps"].append(_unmatched(balancer, flow))
+    if not facts:
+        steps.append(_unmatched(state, flow))
+        return result
+    found, service = trace(flow, facts), state.config.services[facts.name]
+    result["service"], result["verdict"] = facts.name, found.verdict.name.lower()
+    through = "" if facts.frontend.exact else f", as part of {facts.frontend}"
+    where = f"{flow.protocol} {format_endpoint(flow.vip, flow.port)}"
+    reason = state.plan.memberships[facts.name].reason
+    steps.append(f"{where} is service {facts.name}{through}: {reason}.")
+    if found.verdict in _REFUSED:
+        steps.append(f"{flow.client} {_REFUSED[found.verdict]}.")
+        return result
+
+    if service.new_flow_limit:
+        steps.append(f"New flows beyond {service.new_flow_limit} a second are dropped.")
+    if service.quic:
+        steps.append("A routable QUIC connection ID names its backend. Any other goes as follows.")
+    digest = f"{maglev.flow_hash(flow, state.config.node.hash_seed, service.hash):016x}"
+    result["hash"], result["slot"] = digest, facts.new_flow.number
+    steps += [_entry(facts, found), *_hashing(flow, facts, digest, service.table_size)]
+    if facts.new_flow.member:
+        result["new_flow_backend"] = str(facts.members[facts.new_flow.member].backend)
+    if not found.member:
+        steps.append("The packet is dropped.")
+        return result
+
+    backend = facts.members[found.member].backend
+    if service.second_chance:
+        asked = [str(facts.members[each].backend) for each in found.candidates] or [str(backend)]
+        result["candidates"] = asked
+        steps.append(
+            f"Second chance: in mid-flow, {', then '.join(asked)} are asked."
+            if len(asked) > 1
+            else "Second chance: no other backend that can be asked has owned this slot lately."
+        )
+    result["decided_by"] = "connection table" if found.remembered else "maglev"
+    result["backend"] = str(backend)
+    result["next_hop"] = next_hop(state.inputs.hops[backend].by(service.forward))
+    steps += _delivery(state, facts, found.member)
     return result
 
 
-def _unmatched(balancer: Balancer, flow: Flow) -> str:
-    services = balancer.config.services.values()
+def _unmatched(state: State, flow: Flow) -> str:
+    services = state.config.services.values()
     on_vip = (s for s in services if any(each.has_address(flow.vip) for each in s.frontends))
     if not (ports := [f"{service.protocol} {port}" for service in on_vip for port in service.port]):
         return f"{flow.vip} is not a VIP, so the packet goes to the host."
@@ -57,143 +89,56 @@ def _unmatched(balancer: Balancer, flow: Flow) -> str:
     )
 
 
-class _Trace:
-    """Takes the steps of choose.h and candidates.h. Members are IDs, and zero is none."""
+def _entry(facts: Facts, found: Trace) -> str:
+    if facts.features & Feature.NO_LOOKUP:
+        return "The service is stateless, so the connection table is not asked."
+    if not (entry := facts.entry):
+        return "The connection table does not have this flow."
+    has = f"The connection table has it on {facts.members[entry.member].backend}"
+    if not found.remembered:
+        why = "is failing its check" if facts.members[entry.member].listed else "has been removed"
+        return f"{has}, which {why}, so the flow moves."
+    fate = "where it stays" if found.member == entry.member else "but that is not asked first"
+    return f"{has} ({entry.state}, idle about {entry.idle_seconds}s), {fate}."
 
-    def __init__(self, balancer: Balancer, flow: Flow, number: int, result: Explanation) -> None:
-        self._balancer, self._flow, self._number, self._result = balancer, flow, number, result
-        self._state, writer = balancer.datapath.maps.state, balancer.datapath.writer
-        self._members, self._chunks = writer.members, writer.arena
-        self._name = result["service"] = self._state.services[number].name.decode()
-        self._membership = balancer.memberships[self._name]
-        self._plan, self._policy = self._membership.plan, self._membership.plan.policy
-        self._say = result["steps"].append
 
-    def run(self, frontend: matching.Frontend) -> None:
-        flow, through = self._flow, "" if frontend.exact else f", as part of {frontend}"
-        where = f"{flow.protocol} {format_endpoint(flow.vip, flow.port)}"
-        self._say(f"{where} is service {self._name}{through}: {self._membership.reason}.")
-        if not self._admitted():
-            return
-        remembered, hashed = self._remembered(), self._hashed()
-        candidates = self._candidates(remembered or hashed, hashed)
-        if member := remembered or hashed or next(iter(candidates), 0):
-            self._result["decided_by"] = "connection table" if remembered else "maglev"
-            self._follow(member)
-        else:
-            self._drop("drop_no_backend", "The packet is dropped.")
-
-    def _drop(self, verdict: str, why: str) -> None:
-        self._result["verdict"] = verdict
-        self._say(why)
-
-    def _admitted(self) -> bool:
-        client, policy = self._flow.client, self._policy
-        access = policy.access[_FAMILIES[client.version]][int(client)] if policy.access else 0
-        if access == features.DENIED:
-            self._drop("drop_denied", f"{client} is on the deny list, so the packet is dropped.")
-        elif access == features.UNLISTED:
-            self._drop("drop_not_allowed", f"{client} is not on the allow list, so it is dropped.")
-        if access:
-            return False
-        if policy.new_flow_limit:
-            self._say(f"New flows beyond {policy.new_flow_limit} a second are dropped.")
-        if policy.quic:
-            self._say("A routable QUIC connection ID names its backend. Any other goes as follows.")
-        return True
-
-    def _remembered(self) -> int:
-        if self._state.features[self._number] & Feature.NO_LOOKUP:
-            self._say("The service is stateless, so the connection table is not asked.")
-            return 0
-        programs = self._balancer.datapath.programs
-        if (
-            entry := programs.flows[self._flow.vip.version].find(self._flow, programs.clock)
-        ) is None:
-            self._say("The connection table does not have this flow.")
-            return 0
-        record = self._members.record(entry.member)
-        found = f"The connection table has it on {self._members.address(entry.member)}"
-        if record.keeps_flows_of != self._number:
-            why = "is failing its check" if record.listed else "has been removed"
-            self._say(f"{found}, which {why}, so the flow moves.")
-            return 0
-        self._say(f"{found} ({entry.state}, idle about {entry.idle_seconds}s), where it stays.")
-        return entry.member
-
-    def _table(self) -> int:
-        client, steering = self._flow.client, self._policy.steering
-        if steering and (rule := steering[_FAMILIES[client.version]][int(client)]):
-            if table := self._state.policies[self._number].subsets[rule - 1]:
-                self._say(f"Steer rule {rule} has {client}, so only its backends are used.")
-                return int(table)
-            self._say(f"Steer rule {rule} has {client}, but none of its backends serves.")
-        return int(self._state.tables[self._number])
-
-    def _hashed(self) -> int:
-        flow, plan, mode, result = self._flow, self._plan, self._policy.hash, self._result
-        slot = result["slot"] = maglev.slot_of(flow, plan.hash_seed, plan.table_size, mode)
-        digest = result["hash"] = f"{maglev.flow_hash(flow, plan.hash_seed, mode):016x}"
-        if not (table := self._table()):
-            self._say("The service has no backend for a new flow.")
-            return 0
-        member = tables.member_in(self._chunks, table, slot)
-        backend = result["new_flow_backend"] = str(self._members.address(member))
-        self._say(
-            f"As a new flow {_HASHED[mode]} to {digest}: "
-            f"slot {slot} of {plan.table_size}, which is {backend}."
+def _hashing(flow: Flow, facts: Facts, digest: str, slots: int) -> Iterator[str]:
+    new, mid = facts.new_flow, facts.mid_flow
+    if facts.rule:
+        effect = "so only its backends are used"
+        effect = effect if facts.is_steered else "but none of its backends serves"
+        yield f"Steer rule {facts.rule} has {flow.client}, {effect}."
+    if not new.member:
+        yield "The service has no backend for a new flow."
+        return
+    yield (
+        f"As a new flow {_HASHED[new.mode]} to {digest}: "
+        f"slot {new.number} of {slots}, which is {facts.members[new.member].backend}."
+    )
+    if facts.features & Feature.FORMER_HASH:
+        yield (
+            f'In mid-flow with no entry, it keeps hash = "{mid.mode}" from when the service was '
+            f"stateless: slot {mid.number}, which is {facts.members[mid.member].backend}."
         )
-        self._mention_former_hash(table)
-        return member
 
-    def _mention_former_hash(self, table: int) -> None:
-        present, plan = self._state.features[self._number], self._plan
-        if present & Feature.FORMER_HASH:
-            mode = _FORMER_MODES[present & (Feature.FORMER_SOURCE | Feature.FORMER_PORT)]
-            slot = maglev.slot_of(self._flow, plan.hash_seed, plan.table_size, mode)
-            backend = self._members.address(tables.member_in(self._chunks, table, slot))
-            self._say(
-                f'In mid-flow with no entry, it keeps hash = "{mode}" from when the service was '
-                f"stateless: slot {slot}, which is {backend}."
-            )
 
-    def _candidates(self, chosen: int, hashed: int) -> list[int]:
-        history = self._state.policies[self._number].history
-        if not self._policy.second_chance or not (chosen or self._flow.protocol == "tcp"):
-            return []
-        owners = (
-            tables.owners_in(self._chunks, history, self._result["slot"] or 0) if history else []
-        )
-        pool = {n: self._members.record(n) for n in (chosen, hashed if history else 0, *owners)}
-        able = [n for n, record in pool.items() if record.keeps_flows_of == self._number]
-        able.sort(key=lambda n: pool[n].role == layout.Role.FAILING or not pool[n].exit)
-        addresses = [str(self._members.address(n)) for n in able[:MAX_CANDIDATES]]
-        self._result["candidates"] = addresses
-        if len(addresses) > 1:
-            self._say(f"Second chance: in mid-flow, {', then '.join(addresses)} are asked.")
-        else:
-            self._say("Second chance: no other backend has owned this slot lately.")
-        return able
-
-    def _follow(self, member: int) -> None:
-        address, record = self._members.address(member), self._members.record(member)
-        service, result = self._balancer.config.services[self._name], self._result
-        hop = self._balancer.hops[address].by(service.forward)
-        result["backend"], result["next_hop"] = str(address), next_hop(hop)
-        role = self._membership.roles[[each.address for each in service.backends].index(address)]
-        standing = self._balancer.monitor.states(self._name, service).get(address)
-        health = f"{standing.health}: {standing.reason}" if standing else "not checked"
-        self._say(f"Backend {address} is {role} ({health}).")
-        if not record.exit:
-            why = f"The packet is dropped for want of a next hop: {hop.problem}."
-            return self._drop("drop_no_next_hop", why)
-        result["verdict"] = "forwarded"
-        if record.exit == Exit.LOCAL:
-            return self._say("That is this balancer, so the packet goes to the host.")
+def _delivery(state: State, facts: Facts, member: int) -> Iterator[str]:
+    record, service = facts.members[member], state.config.services[facts.name]
+    address, roles = record.backend, state.plan.memberships[facts.name].roles
+    hop = state.inputs.hops[address].by(service.forward)
+    role = roles[[each.address for each in service.backends].index(address)]
+    health = state.inputs.health[facts.name].get(address)
+    checked = f"{health.health}: {health.reason}" if health else "not checked"
+    yield f"Backend {address} is {role} ({checked})."
+    if not record.exit:
+        yield f"The packet is dropped for want of a next hop: {hop.problem}."
+    elif record.exit == Exit.LOCAL:
+        yield "That is this balancer, so the packet goes to the host."
+    else:
         form = "as it is"
         if service.forward != "direct":
             form = f"in {_WRAPPINGS[service.forward]}IPv{address.version} from {hop.source}"
-        return self._say(
+        yield (
             f"The packet leaves {hop.device} {form}, through {hop.neighbour} at "
             f"{bytes(record.next_hop_mac).hex(':')}; up to {record.room} bytes fit."
         )

@@ -1,30 +1,33 @@
 """What each route of the API does."""
 
 import asyncio
+import contextlib
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lbctl import files
 from lbctl.addresses import Address, Flow, parse_address
 from lbctl.api import types
 from lbctl.config import edits
 from lbctl.config.edits import Editor
-from lbctl.control.changes import Changes, Terms
-from lbctl.control.maintenance import Maintenance
-from lbctl.control.reconciler import Balancer
+from lbctl.config.schema import Config
+from lbctl.control.core import Core
+from lbctl.control.sources import Sources
+from lbctl.control.terms import Terms
+from lbctl.datapath import listing, trace
+from lbctl.datapath.capture import Capturer, Wanted, parse_verdicts
 from lbctl.datapath.layout import Verdict
 from lbctl.errors import LbctlError
-from lbctl.fleet.fleet import Fleet
 from lbctl.health.target import printable
 from lbctl.logs import Events
-from lbctl.server import explain, flows, metrics, openapi
-from lbctl.server.capture import Capturer, Wanted, parse_verdicts
-from lbctl.server.status import Reports
+from lbctl.server import metrics, openapi
+from lbctl.server.explain import explain
+from lbctl.server.status import Report, report
 
-_WITHDRAWAL_SECONDS = 10
+if TYPE_CHECKING:
+    from lbctl.fleet.fleet import Fleet
 
 log = logging.getLogger("lbctl")
 
@@ -59,42 +62,45 @@ class Call:
 
 
 class Handlers:
-    """A handler returns its answer, or yields the pieces of a stream."""
+    """A handler returns its answer, or yields the pieces of a stream. The server runs one that
+    changes something to its end, even if the caller goes away."""
 
-    def __init__(
-        self, balancer: Balancer, changes: Changes, upkeep: Maintenance, fleet: Fleet
-    ) -> None:
-        self._fleet = fleet
-        self._balancer, self._changes, self._upkeep = balancer, changes, upkeep
-        self.reports = Reports(balancer, changes, upkeep, fleet)
-        self._capturer = Capturer(balancer)
+    def __init__(self, core: Core, sources: "Sources[Fleet]", warnings: Iterable[str]) -> None:
+        """`warnings` is a live view of the listeners'."""
+        self._core, self._sources, self._warnings = core, sources, warnings
+        self._capturer = Capturer(core.datapath, core.reconciler.call)
         self._events = Events()
         log.addHandler(self._events)
+
+    async def report(self) -> Report:
+        def warnings() -> list[str]:
+            return [*self._warnings, *self._sources.active.warnings()]
+
+        return await report(self._core, self._sources.shared, warnings)
 
     async def status(self, call: Call) -> types.Status:
         return await self._status(call.query.brief)
 
     async def metrics(self) -> bytes:
-        snapshot, monitor = await self.reports.snapshot(), self._balancer.monitor
-        status, fleet = self.reports.status(snapshot), self._fleet.status()
-        return await asyncio.to_thread(metrics.render, status, snapshot, monitor, fleet)
+        statistics = self._core.monitor.statistics()
+        return await asyncio.to_thread(metrics.render, await self.report(), statistics)
 
     async def services(self, call: Call) -> list[types.ServiceStatus]:
         return (await self._status(brief=False))["services"]
 
     async def service(self, call: Call) -> types.ServiceStatus:
-        snapshot = await self.reports.snapshot()
+        snapshot = (await self.report()).snapshot
         edits.require_service(snapshot.config, call.service)
         return snapshot.service(call.service)
 
     async def open_flows(self, call: Call) -> types.OpenFlows:
-        census, members = await self._upkeep.census(), self._balancer.datapath.writer.members
-        async with self._balancer.lock:
-            edits.require_backend(self._balancer.config, call.service, call.address)
-            member = members.ids[members.service_ids[call.service]][call.address]
-        elsewhere, doubt = await self._fleet.flows_elsewhere(call.service, call.address)
-        here = census.open_flows[member]
-        return types.OpenFlows(flows=here + elsewhere, here=here, incomplete=doubt)
+        census, state = await self._core.maintenance.census(), self._core.reconciler.state
+        edits.require_backend(state.config, call.service, call.address)
+        here = census.open_flows[state.member_ids[call.service][call.address]]
+        elsewhere, problem = 0, None
+        if fleet := self._sources.shared:
+            elsewhere, problem = await fleet.flows_elsewhere(call.service, call.address)
+        return types.OpenFlows(flows=here + elsewhere, here=here, incomplete=problem)
 
     async def add_service(self, call: Call) -> types.Outcome:
         return await self._edit(call, lambda e: e.add_service(call.service, call.values))
@@ -111,8 +117,8 @@ class Handlers:
         )
 
     async def set_backend(self, call: Call) -> types.Outcome:
-        if (running := self._balancer.config.services.get(call.service)) and running.discover:
-            edits.require_backend(self._balancer.config, call.service, call.address)
+        if (running := self._config.services.get(call.service)) and running.discover:
+            edits.require_backend(self._config, call.service, call.address)
         return await self._edit(
             call, lambda e: e.set_backend(call.service, call.address, call.values)
         )
@@ -125,19 +131,20 @@ class Handlers:
         return await self._edit(call, lambda e: e.replace_services(text, source), whole=True)
 
     async def reload(self, call: Call) -> types.Outcome:
-        return await asyncio.shield(self._changes.reload(call.terms))
+        return await self._sources.reload(call.terms)
 
     async def explain(self, call: Call) -> types.Explanation:
         try:
             flow = Flow.parse(call.query.protocol, call.query.client, call.query.vip)
         except ValueError as error:
             raise LbctlError(str(error)) from None
-        async with self._balancer.lock:
-            return explain.explain(self._balancer, flow)
+        return await self._core.reconciler.call(
+            lambda datapath, state: explain(state, flow, trace.look_up(datapath, flow))
+        )
 
     async def flows(self, call: Call) -> AsyncGenerator[bytes]:
         self._require_known(call.query.service)
-        batches = flows.listing(self._balancer.datapath, flows.Selection(**dict(call.query)))
+        batches = listing.listing(self._core.datapath, listing.Selection(**dict(call.query)))
         while (batch := await asyncio.to_thread(next, batches, None)) is not None:
             yield batch
 
@@ -147,7 +154,7 @@ class Handlers:
         verdicts = query.pop("verdict") or parse_verdicts("vip")
         if Verdict.PASSED in verdicts and not call.by_root:
             raise LbctlError("only root may capture the host's own traffic")
-        return self._capturer.capture(Wanted(verdicts, **query))
+        return self._capturer.capture(Wanted(verdicts, **query), self._config.node.interface)
 
     async def events(self, call: Call) -> AsyncGenerator[bytes]:
         with self._events.subscription() as queue:
@@ -156,24 +163,32 @@ class Handlers:
                 yield json.dumps(event, default=str).encode() + b"\n"
 
     async def bgp(self, call: Call) -> types.BgpStatus:
-        return self.reports.bgp()
+        return self._core.announcing.status()
 
     async def drain(self, call: Call) -> types.BgpStatus:
-        if not (bgp := self._balancer.config.bgp):
+        if not (bgp := self._config.bgp):
             raise LbctlError(
                 "there is no [bgp] table, so no routes to withdraw; change the router's"
             )
-        if not await asyncio.shield(self._drain(call.terms.force)):
+        fleet, was_drained = self._sources.shared, self._core.reconciler.state.inputs.drained
+        guarded = None if call.terms.force or was_drained else fleet
+        async with guarded.stepping_out() if guarded else contextlib.nullcontext():
+            is_confirmed = await self._core.announcing.set_drained(True)
+        if not is_confirmed:
             raise LbctlError("the drain is stored, but ExaBGP has not confirmed it; see: lbctl bgp")
         await asyncio.sleep(bgp.converge)
-        return self.reports.bgp()
+        return self._core.announcing.status()
 
     async def resume(self, call: Call) -> types.BgpStatus:
-        await asyncio.shield(self._set_drained(False))
-        return self.reports.bgp()
+        await self._core.announcing.set_drained(False)
+        return self._core.announcing.status()
 
     async def fleet(self, call: Call) -> types.FleetStatus:
-        return self._fleet.status()
+        if fleet := self._sources.shared:
+            return fleet.status()
+        from lbctl.fleet.reporter import status_alone
+
+        return status_alone(self._core)
 
     async def fleet_history(self, call: Call) -> list[types.FleetRevision]:
         return await self._fleet.history()
@@ -182,50 +197,40 @@ class Handlers:
         return await self._fleet.export(call.query.revision)
 
     async def fleet_rollback(self, call: Call) -> types.Outcome:
-        services = self._fleet.require_member().services
-        return await asyncio.shield(services.roll_back(call.body.get("revision"), call.terms))
+        return await self._fleet.roll_back(call.body.get("revision"), call.terms)
 
     async def fleet_push(self, call: Call) -> types.Outcome:
-        return await asyncio.shield(self._fleet.require_member().services.push(call.terms))
+        return await self._fleet.push(call.terms)
 
     async def fleet_leave(self, call: Call) -> types.Outcome:
-        return await asyncio.shield(self._fleet.leave(call.terms))
+        fleet = self._fleet
+        if not call.by_root:
+            raise LbctlError("only root may take a balancer out of its fleet")
+        return await self._sources.rewrite(fleet.into_file, call.terms)
 
     async def openapi(self, call: Call) -> dict[str, Any]:
         return await asyncio.to_thread(openapi.describe)
 
+    @property
+    def _config(self) -> Config:
+        return self._core.reconciler.state.config
+
+    @property
+    def _fleet(self) -> "Fleet":
+        if not self._sources.shared:
+            raise LbctlError(f"{self._core.file.path} has no [fleet] table; add one, and reload")
+        return self._sources.shared
+
     async def _status(self, brief: bool) -> types.Status:
-        snapshot = await self.reports.snapshot()
-        status = self.reports.status(snapshot)
+        status, snapshot, _ = await self.report()
         status["services"] = await asyncio.to_thread(list, snapshot.services(brief))
         return status
 
     async def _edit(
         self, call: Call, operation: Callable[[Editor], None], whole: bool = False
     ) -> types.Outcome:
-        """Once begun, a change is finished even if its caller goes away."""
-        return await asyncio.shield(self._fleet.edit(operation, call.terms, whole))
-
-    async def _drain(self, force: bool) -> bool:
-        async with self._fleet.stepping_out(force):
-            return await self._set_drained(True)
-
-    async def _set_drained(self, drained: bool) -> bool:
-        balancer, announcer = self._balancer, self._balancer.announcer
-        async with balancer.lock:
-            try:
-                await asyncio.to_thread(balancer.store.save_drained, drained)
-                balancer.unstored_drain = None
-            except files.NotWritten as error:
-                what = "drain" if drained else "resumption"
-                balancer.unstored_drain = f"the node's {what} will not outlast a restart: {error}"
-                log.warning("%s", balancer.unstored_drain, extra={"kind": "node"})
-            if announcer.drained != drained:
-                log.warning("node %s", "drained" if drained else "resumed", extra={"kind": "node"})
-            announcer.drained = drained
-            balancer.announce()
-        return await announcer.speaker.settled(_WITHDRAWAL_SECONDS)
+        return await self._sources.active.edit(operation, call.terms, whole)
 
     def _require_known(self, service: str | None) -> None:
         if service is not None:
-            edits.require_service(self._balancer.config, service)
+            edits.require_service(self._config, service)

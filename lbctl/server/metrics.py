@@ -6,10 +6,12 @@ series of a large site. The tests read them back with promtool.
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate, chain
+from typing import Any
 
 from lbctl.api.types import FleetStatus, ServiceStatus, Status
-from lbctl.health.monitor import LATENCY_BUCKETS, Monitor
+from lbctl.health.monitor import LATENCY_BUCKETS, Statistics
 from lbctl.server.snapshot import Snapshot
+from lbctl.server.status import Report
 
 Samples = Iterable[tuple[str, float]]  # each a label set and a value
 
@@ -23,9 +25,10 @@ def labels(**pairs: object) -> str:
     return "{" + ",".join(f'{name}="{escape(value)}"' for name, value in pairs.items()) + "}"
 
 
-def render(status: Status, snapshot: Snapshot, monitor: Monitor, fleet: FleetStatus) -> bytes:
+def render(report: Report, checks: Statistics) -> bytes:
+    status, snapshot, fleet = report
     services = _services(list(map(snapshot.summary, snapshot.config.services)))
-    parts = chain(_node(status), _flows(status), services, _backends(snapshot), _checks(monitor))
+    parts = chain(_node(status), _flows(status), services, _backends(snapshot), _checks(checks))
     return b"".join(text.encode() for text in chain(parts, _bgp(status), _fleet(fleet)))
 
 
@@ -121,28 +124,31 @@ def _column(named: Iterable[tuple[str, Mapping[str, object]]], key: str) -> Samp
     return ((where, value) for where, row in named if isinstance(value := row[key], int))
 
 
-def _checks(monitor: Monitor) -> Iterator[str]:
-    yield _family("checks_total", "Rounds of health probes.", _by("result", monitor.results))
-    name, counts = "lbctl_check_duration_seconds", list(accumulate(monitor.latencies))
+def _checks(checks: Statistics) -> Iterator[str]:
+    yield _family("checks_total", "Rounds of health probes.", _by("result", checks.results))
+    name, counts = "lbctl_check_duration_seconds", list(accumulate(checks.latencies))
     yield f"# HELP {name} How long health probes took.\n# TYPE {name} histogram\n"
     for bound, count in zip((*LATENCY_BUCKETS, "+Inf"), counts, strict=True):
         yield f"{name}_bucket{labels(le=bound)} {count}\n"
-    yield f"{name}_sum {monitor.latency_sum}\n{name}_count {counts[-1]}\n"
+    yield f"{name}_sum {checks.latency_sum}\n{name}_count {counts[-1]}\n"
 
 
-def _fleet(fleet: FleetStatus) -> Iterator[str]:
+def _fleet(fleet: FleetStatus | None) -> Iterator[str]:
     """Without a fleet the families have no samples, so that no alert fires."""
-    odd = sum(not balancer["agrees"] for balancer in fleet["balancers"])
-    for name, meaning, value in (
-        ("connected", "Whether etcd is within reach.", fleet["connected"]),
-        ("current", "Whether etcd's revision is one that this balancer runs.", fleet["current"]),
-        ("revision", "The revision that this balancer runs.", fleet["revision"]),
-        ("balancers", "Balancers with a lease.", len(fleet["balancers"])),
-        ("disagreeing_balancers", "Those with another revision or other tables.", odd),
-        ("shared_health", "Whether the health checks are shared.", fleet["shared_health"]),
-        ("isolated", "Whether it withdrew for failing to reach backends.", fleet["isolated"]),
+    values: dict[str, Any] = {}
+    if fleet:
+        odd = sum(not balancer["agrees"] for balancer in fleet["balancers"])
+        values = {**fleet, "balancers": len(fleet["balancers"]), "disagreeing_balancers": odd}
+    for name, meaning in (
+        ("connected", "Whether etcd is within reach."),
+        ("current", "Whether etcd's revision is one that this balancer runs."),
+        ("revision", "The revision that this balancer runs."),
+        ("balancers", "Balancers with a lease."),
+        ("disagreeing_balancers", "Those with another revision or other tables."),
+        ("shared_health", "Whether the health checks are shared."),
+        ("isolated", "Whether it withdrew for failing to reach backends."),
     ):
-        yield _family(f"fleet_{name}", meaning, [("", value)] if fleet["enabled"] else [])
+        yield _family(f"fleet_{name}", meaning, [("", values[name])] if fleet else [])
 
 
 def _bgp(status: Status) -> Iterator[str]:

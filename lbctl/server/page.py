@@ -13,8 +13,8 @@ from typing import Generic, TypeVar
 from aiohttp import web
 
 from lbctl.api import types
-from lbctl.server.handlers import Call, Handlers
 from lbctl.server.snapshot import Snapshot
+from lbctl.server.status import Report
 
 _FILES = {
     "/": ("index.html", "text/html"),
@@ -69,8 +69,8 @@ class _Moment:
 
 
 class Page:
-    def __init__(self, handlers: Handlers) -> None:
-        self._handlers = handlers
+    def __init__(self, report: Callable[[], Awaitable[Report]]) -> None:
+        self._report = report
         self._moment = _Shared(self._look)
         self._detailing = asyncio.Lock()
 
@@ -93,25 +93,24 @@ class Page:
         return _respond(request, moment.details[name])
 
     async def _look(self) -> _Moment:
-        reports = self._handlers.reports
-        snapshot = await reports.snapshot()
-        status = reports.status(snapshot)
-        fleet = await self._handlers.fleet(Call({}, None, {}, by_root=False))
+        status, snapshot, fleet = await self._report()
         overview = await asyncio.to_thread(_summary, snapshot, status, fleet)
         return _Moment(snapshot, status["time"], overview)
 
 
-def _summary(snapshot: Snapshot, status: types.Status, fleet: types.FleetStatus) -> bytes:
+def _summary(snapshot: Snapshot, status: types.Status, fleet: types.FleetStatus | None) -> bytes:
     """With no backends or digests, so that its size does not grow in an outage."""
     services = [
         {**service, "backends": [], "troubled": sum(map(_troubled, service["backends"]))}
         for service in snapshot.services(brief=True)
     ]
-    balancers = [
-        {**each, "differences": {}, "differing": len(each["differences"])}
-        for each in fleet["balancers"]
-    ]
-    brief = {**fleet, "tables": {}, "balancers": balancers}
+    brief: dict[str, object] = {"enabled": False}
+    if fleet:
+        balancers = [
+            {**each, "differences": {}, "differing": len(each["differences"])}
+            for each in fleet["balancers"]
+        ]
+        brief = {**fleet, "tables": {}, "balancers": balancers}
     return _pack({**status, "host": socket.gethostname(), "services": services, "fleet": brief})
 
 

@@ -11,7 +11,7 @@ import socket
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,11 +21,17 @@ from lbctl.config import outline, problems, text
 from lbctl.config.schema import Config
 from lbctl.config.values import MAX_UNKNOWN_KEYS
 from lbctl.control.access import group_id, socket_path
+from lbctl.control.core import Core
+from lbctl.control.sources import Sources
+from lbctl.control.state import State
 from lbctl.errors import LbctlError, NotFound
 from lbctl.server.endpoints import JSON, ROUTES, Route
 from lbctl.server.handlers import Call, Handlers
 from lbctl.server.listener import Coalescer, Handler, Listener, is_root, peer_user
 from lbctl.server.page import Page
+
+if TYPE_CHECKING:
+    from lbctl.fleet.fleet import Fleet
 
 _SMALL_BODY_BYTES = 1 << 16
 _BODY_SECONDS = 30
@@ -36,8 +42,11 @@ log = logging.getLogger("lbctl")
 
 
 class Server:
-    def __init__(self, handlers: Handlers) -> None:
-        self._handlers, self._page = handlers, Page(handlers)
+    def __init__(self, core: Core, sources: "Sources[Fleet]") -> None:
+        self._reconciler = core.reconciler
+        self._problems: dict[str, str] = {}
+        self._handlers = Handlers(core, sources, self._problems.values())
+        self._page = Page(self._handlers.report)
         api = web.Application(client_max_size=2 * text.MAX_FILE_BYTES, middlewares=[_errors])
         for route in ROUTES:
             api.router.add_route(route.method, route.path, self._serving(route))
@@ -47,7 +56,23 @@ class Server:
         self._large_answers = Coalescer()
         self._turns: dict[tuple[int, bool], asyncio.Semaphore] = {}
         self._path: Path | None = None  # once the control socket is open
-        self.problems = handlers.reports.listener_problems
+
+    async def follow(self) -> None:
+        """Opens the listeners again after each reload, and keeps trying those that failed."""
+        reloaded, readings = asyncio.Event(), self._reconciler.state.readings
+
+        def notice(state: State) -> None:
+            if state.readings != readings:
+                reloaded.set()
+
+        with self._reconciler.subscribed(notice):
+            while True:
+                reloaded.clear()
+                readings = self._reconciler.state.readings
+                await self.configure(self._reconciler.state.config)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(2 if self._problems else None):
+                        await reloaded.wait()
 
     async def configure(self, config: Config) -> None:
         """Forwarding matters more than a listener, so one that cannot open is only a warning."""
@@ -56,15 +81,15 @@ class Server:
             ("api", "the control socket cannot be set up", self._open_api(config)),
             ("metrics", f"no metrics on {listen and format_endpoint(*listen)}", self._move(listen)),
         ):
-            before = self.problems.pop(name, None)
+            before = self._problems.pop(name, None)
             try:
                 await opening
             except (LbctlError, OSError) as error:
                 cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else error
                 remedy = "; change metrics.listen" if name == "metrics" else ""
-                self.problems[name] = f"{failure}: {cause}{remedy}"
-                if self.problems[name] != before:
-                    log.warning("%s", self.problems[name])
+                self._problems[name] = f"{failure}: {cause}{remedy}"
+                if self._problems[name] != before:
+                    log.warning("%s", self._problems[name])
 
     async def close(self) -> None:
         with contextlib.suppress(OSError):

@@ -7,10 +7,13 @@ from lbctl import clock
 from lbctl.addresses import Address
 from lbctl.api import types
 from lbctl.config.service import Service
-from lbctl.control.reconciler import Balancer
-from lbctl.datapath.balancer import Census
+from lbctl.control.state import State
+from lbctl.datapath.balancer import Census, DataPath
 from lbctl.datapath.hop import Hop
+from lbctl.decide.health import HealthState
 from lbctl.decide.membership import Membership
+
+_UNCHECKED = HealthState("up", reason="no check")
 
 
 def next_hop(hop: Hop) -> types.NextHop:
@@ -48,20 +51,19 @@ class Columns(NamedTuple):
 
 
 class Snapshot:
-    """The counters and decisions at one moment. Take it under the balancer's lock; then any
-    thread may read it."""
+    """A state, with the counters that go with it. Make it by `Reconciler.call`; then any thread
+    may read it."""
 
-    def __init__(self, balancer: Balancer, census: Census) -> None:
-        writer = balancer.datapath.writer
-        self.config, self.census, self._hops = balancer.config, census, balancer.hops
-        self._memberships = dict(balancer.memberships)
-        self._watches = dict(balancer.monitor.by_service)
+    def __init__(self, census: Census, datapath: DataPath, state: State) -> None:
+        writer, records = datapath.writer, datapath.maps.state.services
+        self.state, self.config, self.census = state, state.config, census
+        self._memberships, self._health = state.plan.memberships, state.inputs.health
         self._service_ids = {name: writer.members.service_ids[name] for name in self._memberships}
-        self._member_ids = {n: writer.members.ids[n].copy() for n in self._service_ids.values()}
-        records = balancer.datapath.maps.state.services
         self._retired = {
-            n: (records[n].retired.packets, records[n].retired.bytes) for n in self._member_ids
+            name: (records[number].retired.packets, records[number].retired.bytes)
+            for name, number in self._service_ids.items()
         }
+        self.filters = datapath.filters.status()
         self._traffic = writer.counters.members(writer.members.high_water)
         self._service_counters = writer.counters.services()
         self.verdicts, self.events = writer.counters.verdicts(), writer.counters.events()
@@ -69,7 +71,7 @@ class Snapshot:
             types.FlowTableStatus(
                 family=version, capacity=table.capacity, entries=census.entries[version]
             )
-            for version, table in balancer.datapath.programs.flows.items()
+            for version, table in datapath.programs.flows.items()
         ]
         self._hop_reports: dict[int, tuple[Hop, types.NextHop]] = {}
 
@@ -90,7 +92,7 @@ class Snapshot:
         """With no backends."""
         service, membership = self.config.services[name], self._memberships[name]
         number = self._service_ids[name]
-        members, (packets, size) = self._member_ids[number].values(), self._retired[number]
+        members, (packets, size) = self.state.member_ids[name].values(), self._retired[name]
         return types.ServiceStatus(
             name=name,
             protocol=service.protocol,
@@ -113,27 +115,25 @@ class Snapshot:
     def columns(self, name: str) -> Columns:
         """The backends' figures alone, at a tenth of the cost of describing each."""
         addresses = [backend.address for backend in self.config.services[name].backends]
-        members = list(map(self._member_ids[self._service_ids[name]].__getitem__, addresses))
-        watches = self._watches.get(name)
+        members = list(map(self.state.member_ids[name].__getitem__, addresses))
+        up = [int(each.health == "up") for each in self._health[name].values()]
         return Columns(
             addresses,
             [self._traffic[2 * member] for member in members],
             [self._traffic[2 * member + 1] for member in members],
             [self.census.open_flows[member] for member in members],
-            [int(not watches or watches[each].state.health == "up") for each in addresses],
+            up or [1] * len(addresses),
         )
 
     def _backends(self, name: str, brief: bool) -> Iterator[types.BackendStatus]:
-        members, watches = self._member_ids[self._service_ids[name]], self._watches.get(name)
+        members, states = self.state.member_ids[name], self._health[name]
         service, roles = self.config.services[name], self._memberships[name].roles
         for backend, role in zip(service.backends, roles, strict=True):
-            watch = watches and watches[backend.address]
-            hop = self._hops[backend.address].by(service.forward)
-            health = watch.state.health if watch else "up"
-            problem = watch.problem if watch else None
+            state = states[backend.address] if states else _UNCHECKED
+            hop = self.state.inputs.hops[backend.address].by(service.forward)
+            health, reason, problem = state.health, state.reason, state.problem
             if brief and role == "serving" and health == "up" and not (hop.problem or problem):
                 continue
-            reason = watch.state.reason if watch else "no check"
             member = members[backend.address]
             yield types.BackendStatus(
                 service=name,
@@ -144,7 +144,7 @@ class Snapshot:
                 role=role,
                 health=health,
                 reason=f"{reason}; cannot check: {problem}" if problem else reason,
-                since=watch.state.since if watch else None,
+                since=state.since if states else None,
                 packets=self._traffic[2 * member],
                 bytes=self._traffic[2 * member + 1],
                 flows=self.census.open_flows[member],

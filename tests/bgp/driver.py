@@ -8,9 +8,11 @@ import tomllib
 from ipaddress import ip_address
 from pathlib import Path
 
+from lbctl.announce.exabgp.setup import resolve
 from lbctl.announce.exabgp.speaker import Speaker
 from lbctl.bgp import protocol
 from lbctl.config.bgp import Bgp
+from lbctl.config.secrets import with_passwords
 from lbctl.decide.routes import RouteIntent
 from lbctl.kernel.netlink import current_links
 
@@ -23,7 +25,7 @@ class Driver:
     async def configure(self, text, unchecked):
         bgp = Bgp.model_validate(tomllib.loads(text)).model_copy(update=unchecked) if text else None
         links = await asyncio.to_thread(current_links)
-        await self.speaker.configure(Speaker.prepare(bgp, links, "eth0", frozenset()))
+        self.speaker.set_up(bgp and resolve(with_passwords(bgp), links, "eth0", frozenset()))
 
     async def update(self, actions):
         self.speaker.update(

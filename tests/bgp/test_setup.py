@@ -1,12 +1,13 @@
-"""Defaults and refusals of `Speaker.prepare`, against a lab host's routes."""
+"""Defaults and refusals of BGP's settings, against a lab host's routes."""
 
 from dataclasses import replace
 from ipaddress import ip_address
 
 import pytest
 
-from lbctl.announce.exabgp.speaker import Speaker
+from lbctl.announce.exabgp.setup import resolve
 from lbctl.config.bgp import Bgp
+from lbctl.config.secrets import with_passwords
 from lbctl.errors import LbctlError
 from lbctl.kernel.netlink import current_links, named
 from lbctl.lab.site import Site
@@ -36,7 +37,7 @@ def prepare(host, address="192.0.2.1", vips=(), edits=None, peer=None, **keys):
         for name, changes in (edits or {}).items():
             link = named(links, name)
             links[link.index] = replace(link, **changes)
-        return Speaker.prepare(bgp, links, "eth0", frozenset(map(ip_address, vips)))
+        return resolve(with_passwords(bgp), links, "eth0", frozenset(map(ip_address, vips)))
 
 
 @pytest.mark.parametrize(

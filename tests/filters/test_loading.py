@@ -35,7 +35,7 @@ def directory(tmp_path):
 
 def install(filters, *entries):
     specs = tuple(map(Filter.model_validate, entries))
-    filters.commit(specs, filters.prepare(specs))
+    filters.commit(filters.load(specs))
     return filters.current
 
 

@@ -163,5 +163,6 @@ def test_filters_go_back_if_the_services_cannot_be_written(site, tmp_path):
         interface = netlink.named(netlink.current_links(), "eth0")
         (datapath := DataPath(host.path(PINS), plain)).configure(plain, {}, {}, interface)
         with pytest.raises((AttributeError, TypeError)):
-            datapath.configure(schema.load(host.config), {"no plan": None}, {}, interface)
+            filters = datapath.filters.load((config := schema.load(host.config)).node.filters)
+            datapath.configure(config, {"no plan": None}, {}, interface, filters)
     assert (attached(host), datapath.filters.status()) == ("lbctl_balancer", [])

@@ -50,7 +50,7 @@ class Rig:
         return decided.plan
 
     def sweep(self):
-        self.datapath.writer.settle(self.datapath.census({}).open_flows)
+        self.datapath.writer.settle(self.datapath.sweep().open_flows)
 
     def overflow(self, capacity):
         return self.datapath.overflow(schema.parse(f"{NODE}[flows]\ncapacity = {capacity}", "test"))

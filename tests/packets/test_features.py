@@ -187,7 +187,7 @@ def test_a_stateless_service_leaves_the_table_alone(rig):
         rig.sweep()
     before = rig.events()
     assert {rig.backend(numbered(n, flags)) for n in range(50) for flags in (SYN, ACK)} == set(POOL)
-    assert (rig.events() - before, rig.datapath.census().entries[4]) == ({"flow_miss": 50}, 0)
+    assert (rig.events() - before, rig.datapath.sweep().entries[4]) == ({"flow_miss": 50}, 0)
 
 
 @FAMILIES

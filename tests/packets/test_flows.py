@@ -151,7 +151,7 @@ def test_a_stray_reset_or_fin_is_forwarded_and_begins_no_flow(new_rig, version):
     assert {
         rig.backend(numbered(0, flags, version=version)) for flags in (RST, RST | ACK, FIN | ACK)
     } == {OLD}
-    assert rig.datapath.census().entries[version] == 0
+    assert rig.datapath.sweep().entries[version] == 0
 
 
 @pytest.mark.parametrize(
@@ -180,10 +180,10 @@ def test_idle_flows_expire_and_busy_ones_do_not(
             rig.run(numbered(number, flags, protocol=protocol))
     rig.configure(both([DRAINED, NEW], flows=flows))
     idle(rig, followed - 4)
-    assert rig.datapath.census().entries[4] == (2 if held == followed else 0)
+    assert rig.datapath.sweep().entries[4] == (2 if held == followed else 0)
     assert rig.backend(numbered(0, protocol=protocol)) == OLD
     idle(rig, late)
-    assert rig.datapath.census().entries[4] == 1
+    assert rig.datapath.sweep().entries[4] == 1
     assert [rig.backend(numbered(n, protocol=protocol)) for n in (0, 1)] == [OLD, NEW]
 
 
@@ -203,7 +203,7 @@ def test_the_clock_runs_with_no_daemon(new_rig):
     rig = new_rig(both([OLD], flows=SMALL_TABLES + 'udp_timeout = "2s"\n'), real_time=True)
     began = time.monotonic()
     open_flows(rig, 1, protocol=UDP)
-    wait_for(lambda: rig.datapath.census().entries[4] == 0, "the flow to expire", seconds=10)
+    wait_for(lambda: rig.datapath.sweep().entries[4] == 0, "the flow to expire", seconds=10)
     assert time.monotonic() - began >= 2
 
 
@@ -297,7 +297,7 @@ def test_a_full_table_gives_up_idle_flows_and_no_others(new_rig):
     flows = "[flows]\ncapacity = 1024\n"
     rig = new_rig(both([OLD], flows=flows))
     open_flows(rig, 8000)
-    assert (rig.events()["flow_evicted"], rig.datapath.census().entries[4]) == (0, 2048)
+    assert (rig.events()["flow_evicted"], rig.datapath.sweep().entries[4]) == (0, 2048)
     assert rig.events()["flow_table_full"] > 5000
     for seconds, evicted in ((800, 0), (900, 200)):
         idle(rig, seconds)

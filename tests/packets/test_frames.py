@@ -247,7 +247,7 @@ def test_an_error_follows_the_flow_that_it_quotes(new_rig):
         return arriving(ip(6, "2001:db8:9::9") / ICMPv6DestUnreach() / Raw(bytes(quote)))
 
     assert [rig.backend(error(port)) for port in (40000, 40001)] == ["10.0.1.1", "10.0.1.2"]
-    assert rig.datapath.census().entries == {4: 0, 6: 1}
+    assert rig.datapath.sweep().entries == {4: 0, 6: 1}
 
 
 def test_too_big_answers_are_rate_limited(new_rig):

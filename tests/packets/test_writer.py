@@ -40,7 +40,7 @@ def rig(new_rig):
 )
 def test_the_public_function_equals_the_data_path(rig, weights, seed, size, protocol, flows):
     rig.configure(SMALL_TABLES + service("web", []))  # every earlier flow leaves
-    rig.datapath.census()
+    rig.datapath.sweep()
     extra = f'table_size = {size}\nprotocol = "{protocol}"'
     rig.configure(
         f"hash_seed = {seed}\n{SMALL_TABLES}" + service("web", weighted(weights), extra=extra)
@@ -95,7 +95,8 @@ def test_an_id_is_not_reused_while_an_entry_names_it(new_rig):
     rig.configure(SMALL_TABLES + service("web", ["10.0.1.2", '{address="10.0.1.3", drain=true}']))
     assert members.high_water == 4
 
-    rig.datapath.census(mark := members.mark())
+    mark = members.mark()
+    rig.datapath.sweep()
     rig.datapath.release(mark)
     rig.configure(SMALL_TABLES + service("web", ["10.0.1.2", '{address="10.0.1.4", drain=true}']))
     assert members.high_water == 4
@@ -115,7 +116,7 @@ def test_a_new_writer_adopts_the_maps_without_changing_a_byte(new_pins):
     before = contents(first)
     second = Rig(directory, text)
     assert contents(second) == before
-    assert second.datapath.census().entries[4] == 1
+    assert second.datapath.sweep().entries[4] == 1
 
 
 def test_maps_of_an_unknown_layout_are_left_alone(new_pins, monkeypatch):

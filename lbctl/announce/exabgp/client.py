@@ -26,6 +26,20 @@ class Desired:
     heartbeat: bool = False  # one is waiting to be passed on
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
+    def set_setup(self, setup: Setup | None) -> None:
+        if setup != self.setup:
+            self.setup = setup
+            self.revise()
+
+    def set_intents(self, intents: Mapping[Vip, RouteIntent]) -> None:
+        if intents != self.intents:
+            self.intents = dict(intents)
+            self.revise()
+
+    def beat(self) -> None:
+        self.heartbeat = True
+        self.changed.set()
+
     def revise(self) -> None:
         self.serial += 1
         self.changed.set()

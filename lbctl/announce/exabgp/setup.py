@@ -1,16 +1,13 @@
 """The `[bgp]` table with every default resolved against this host's addresses."""
 
-import re
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address
-from pathlib import Path
 
-from lbctl import files
 from lbctl.addresses import Address
 from lbctl.bgp.protocol import session_name
-from lbctl.config.bgp import PASSWORD_PATTERN, PASSWORD_REMEDY, Bgp, Peer
+from lbctl.config.bgp import Bgp, Peer
 from lbctl.errors import LbctlError
 from lbctl.kernel.netlink import Link, Route, RouteFinder, named
 
@@ -38,7 +35,7 @@ class Setup:
 
 
 def resolve(bgp: Bgp, links: Mapping[int, Link], interface: str, vips: frozenset[Address]) -> Setup:
-    if (link := named(dict(links), interface)) is None:
+    if (link := named(links, interface)) is None:
         raise LbctlError(f"node.interface: there is no interface {interface}; name one that exists")
     if clash := vips.intersection(bgp.next_hop):
         raise LbctlError(
@@ -69,7 +66,7 @@ def _peer(
     candidates = [*bgp.next_hop, *own, *(a for a in facing.addresses if a not in vips)]
     hops = (next((a for a in candidates if a.version == version), None) for version in (4, 6))
     next_hops = tuple(hop for hop in hops if hop)
-    return PeerSetup(peer.address, peer.port, peer.remote_as, local, next_hops, _password(peer))
+    return PeerSetup(peer.address, peer.port, peer.remote_as, local, next_hops, peer.password)
 
 
 def _local_address(
@@ -94,21 +91,6 @@ def _router_id(link: Link, peers: tuple[PeerSetup, ...], vips: frozenset[Address
         f"bgp.router_id: {link.name} has no IPv4 address to take it from; "
         'set one that no other speaker uses, such as "192.0.2.10"'
     )
-
-
-def _password(peer: Peer) -> str | None:
-    if peer.password_file is None:
-        return peer.password
-    key, path = _key(peer, "password_file"), Path(peer.password_file)
-    try:
-        secret = files.read(path).decode("latin-1").rstrip("\r\n")
-    except OSError as error:
-        raise LbctlError(
-            f"{key}: cannot read {path} ({error.strerror}); put the secret there, readable by root"
-        ) from None
-    if not re.fullmatch(PASSWORD_PATTERN, secret):
-        raise LbctlError(f"{key}: {path} holds no usable secret; {PASSWORD_REMEDY}")
-    return secret
 
 
 def _key(peer: Peer, name: str) -> str:

@@ -1,23 +1,22 @@
-"""The daemon's whole view of BGP."""
+"""The Announcer that speaks BGP. It owns the tasks that start, adopt and stop ExaBGP."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from lbctl.addresses import Address, Vip
+from lbctl.addresses import Vip
 from lbctl.announce.exabgp.client import Desired
 from lbctl.announce.exabgp.instance import Instance
 from lbctl.announce.exabgp.setup import Setup, resolve
 from lbctl.announce.exabgp.supervisor import Supervisor
 from lbctl.announce.exabgp.view import View, log
 from lbctl.api.types import BgpStatus
-from lbctl.config.bgp import Bgp
+from lbctl.config.schema import Config
 from lbctl.decide.routes import RouteIntent
+from lbctl.errors import LbctlError
 from lbctl.kernel.netlink import Link
-
-__all__ = ["Setup", "Speaker"]
 
 _WITHDRAWAL_TIME = 5.0
 
@@ -30,19 +29,26 @@ class Speaker:
         self._supervisor = Supervisor(self._instance, self._desired, self._view)
         self._supervising: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
+        self._problem: str | None = None
+        self._closed = False
 
-    @staticmethod
-    def prepare(
-        bgp: Bgp | None, links: Mapping[int, Link], interface: str, vips: frozenset[Address]
-    ) -> Setup | None:
-        """Changes nothing. Raises LbctlError if `bgp` cannot work on this host."""
-        return resolve(bgp, links, interface, vips) if bgp else None
+    def check(self, config: Config, links: Mapping[int, Link]) -> None:
+        _setup(config, links)
 
-    async def configure(self, setup: Setup | None) -> None:
+    def configure(self, config: Config, links: Mapping[int, Link]) -> None:
+        """Sessions keep their last settings while the interface lacks addresses for new ones."""
+        before, self._problem = self._problem, None
+        try:
+            if not self._closed:
+                self.set_up(_setup(config, links))
+        except LbctlError as error:
+            self._problem = f"BGP keeps its last settings: {error}"
+            if self._problem != before:
+                log(logging.WARNING, self._problem)
+
+    def set_up(self, setup: Setup | None) -> None:
         """Starts, adopts, reconfigures or stops ExaBGP, in the background."""
-        if setup != self._desired.setup:
-            self._desired.setup = setup
-            self._desired.revise()
+        self._desired.set_setup(setup)
         if setup and not self._supervising:
             self._supervising = asyncio.create_task(self._supervise(self._stopping))
             self._stopping = None
@@ -50,15 +56,11 @@ class Speaker:
             self._stopping = asyncio.create_task(self._stop(self._let_go()))
 
     def update(self, intents: Mapping[Vip, RouteIntent]) -> None:
-        """Every VIP. Until the first call, whatever stands is left standing."""
-        if intents != self._desired.intents:
-            self._desired.intents = dict(intents)
-            self._desired.revise()
+        self._desired.set_intents(intents)
 
     def heartbeat(self) -> None:
         """Without one for `linger`, everything is withdrawn."""
-        self._desired.heartbeat = True
-        self._desired.changed.set()
+        self._desired.beat()
         self._supervisor.heartbeat()
 
     async def settled(self, timeout: float) -> bool:
@@ -76,21 +78,23 @@ class Speaker:
         return False
 
     async def close(self, keep_routes: bool) -> None:
+        self._closed = True
         if not keep_routes:
             await self._withdraw()
-            await self.configure(None)
+            self.set_up(None)
         elif client := self._supervisor.client:
             self.heartbeat()  # the next daemon gets the whole of `linger`
             client.tell()
         if last := self._stopping or self._let_go():
             await asyncio.wait([last])
 
-    @property
-    def problem(self) -> str | None:
+    def warnings(self) -> Iterator[str | None]:
         """Why ExaBGP is not running, or not with the settings that it should have."""
+        yield self._problem
         if client := self._supervisor.client:
-            return client.problem
-        return self._supervisor.last_error if self._desired.setup else None
+            yield client.problem
+        elif self._desired.setup:
+            yield self._supervisor.last_error
 
     def status(self, drained: bool) -> BgpStatus:
         setup = self._desired.setup
@@ -112,7 +116,7 @@ class Speaker:
         # Routes may stand unseen: before the relay's first report, or kept through a restart.
         unseen = not self._view.connected or setup.bgp.graceful_restart > 0
         if not await self.settled(_WITHDRAWAL_TIME):
-            await self.configure(None)
+            self.set_up(None)
             await self.settled(_WITHDRAWAL_TIME)
         waited = 0 if unseen else self._view.routeless_for()
         await asyncio.sleep(max(0, setup.bgp.converge - waited))
@@ -139,3 +143,7 @@ class Speaker:
         else:
             if pid:
                 log(logging.INFO, f"stopped ExaBGP, process {pid}", pid=pid)
+
+
+def _setup(config: Config, links: Mapping[int, Link]) -> Setup | None:
+    return resolve(config.bgp, links, config.node.interface, config.vips) if config.bgp else None

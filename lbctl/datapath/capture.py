@@ -2,22 +2,25 @@
 
 import asyncio
 import ctypes
+import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 
 from lbctl.addresses import Address, Prefix, pad
-from lbctl.control.reconciler import Balancer
-from lbctl.datapath import layout
+from lbctl.datapath import layout, pcapng
+from lbctl.datapath.balancer import DataPath
 from lbctl.datapath.layout import Verdict
 from lbctl.errors import LbctlError
 from lbctl.kernel.bpf import RingReader
-from lbctl.server import pcapng
 
 _RECORD_BYTES = ctypes.sizeof(layout.CaptureRecord)
 # The two bound what a capture can cost the daemon; the ring counts what it then cannot hold.
 _POLL_SECONDS = 0.05
 _FRAMES_A_POLL = 1000
+_POLLS_A_RENEWAL = 10
+
+Job = Callable[[DataPath, object], None]
 
 
 @dataclass(frozen=True)
@@ -42,34 +45,37 @@ def parse_verdicts(text: str) -> frozenset[Verdict]:
 
 
 class Capturer:
-    def __init__(self, balancer: Balancer) -> None:
-        self._balancer, self._datapath = balancer, balancer.datapath
+    def __init__(self, datapath: DataPath, write: Callable[[Job], Awaitable[None]]) -> None:
+        """`write` queues a job for the data path's owner, whether or not it is awaited."""
+        self._datapath, self._write = datapath, write
         self._records: list[bytes] = []
         self._reader = RingReader(self._datapath.maps.captures, self._receive)
         self._busy = False
 
-    async def capture(self, wanted: Wanted) -> AsyncGenerator[bytes]:
+    async def capture(self, wanted: Wanted, interface: str) -> AsyncGenerator[bytes]:
         """pcapng. It yields at every poll, so that the caller can notice a reader has gone."""
         if self._busy:
             raise LbctlError("another capture is running; end that one first")
         self._busy, left = True, wanted.count
         try:
-            await self._start(wanted)
-            yield pcapng.header(self._balancer.config.node.interface, wanted.snap_length)
+            await self._write(lambda *_: self._start(wanted))
+            yield pcapng.header(interface, wanted.snap_length)
+            polls = itertools.count()
             while left != 0:
-                self._renew()
+                if next(polls) % _POLLS_A_RENEWAL == 0:
+                    self._write(self._renew)
                 await asyncio.sleep(_POLL_SECONDS)
                 records = self._take()[:left]
                 left = None if left is None else left - len(records)
                 yield b"".join(map(self._block, records))
         finally:
-            self._datapath.maps.state.settings.capturing = 0
+            self._write(self._stop)
             self._busy = False
 
-    async def _start(self, wanted: Wanted) -> None:
+    def _start(self, wanted: Wanted) -> None:
         maps, client = self._datapath.maps, wanted.client
-        maps.state.settings.capturing = 0
-        await self._balancer.writer.run(maps.wait_for_packets)
+        self._stop()
+        maps.wait_for_packets()
         while self._take():
             pass  # what an earlier capture left
         selection = layout.CaptureFilter(
@@ -87,7 +93,11 @@ class Capturer:
         maps.state.capture = selection
         self._renew()
 
-    def _renew(self) -> None:
+    def _stop(self, *_: object) -> None:
+        self._datapath.maps.state.settings.capturing = 0
+
+    def _renew(self, *_: object) -> None:
+        """The program stops capturing when this lease ends, in case the daemon has died."""
         ends = (
             self._datapath.programs.clock() + layout.CAPTURE_LEASE_TICKS - 1
         ) & layout.STAMP_MASK
