@@ -60,9 +60,10 @@ lint: $(VENV)/tools
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
-# The property tests at length: frames, histories of the connection table, and spellings of TOML.
+# The property tests at length: frames, the connection table, traces, and spellings of TOML.
 fuzz: $(VENV)/tools
-	$(BIN)/pytest tests/packets tests/unit/test_trust.py -k 'any_frame or promises or spelled' \
+	$(BIN)/pytest tests/packets tests/unit/test_trust.py \
+		-k 'any_frame or any_history or promises or spelled' \
 		--hypothesis-profile fuzz --timeout 0 --numprocesses 2
 
 # make bench KATRAN=/path/to/balancer.bpf.o adds Katran to the comparison.

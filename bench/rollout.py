@@ -17,12 +17,17 @@ from lbctl.config.service import Service
 from lbctl.decide.membership import decide, with_history
 from lbctl.placement import maglev
 from lbctl.placement.history import History
-from lbctl.placement.owners import MAX_CANDIDATES, Lineage
+from lbctl.placement.owners import MAX_CANDIDATES, Lineage, Owners
 from lbctl.placement.recipe import Recipe
 
 _VIP = ip_address("203.0.113.10")
 _STEP_SECONDS = 30
 _TURNOVER = 0.05  # the share of connections that end, and are replaced, at each step
+
+
+def owners_of(owners: Owners, slot: int) -> list[Address]:
+    row = owners.rows[slot * owners.depth : (slot + 1) * owners.depth]
+    return [owners.backends[index - 1] for index in row if index]
 
 
 @dataclass
@@ -64,12 +69,12 @@ class _Site:
         bits = self.chance.getrandbits
         flow = Flow("tcp", ip_address(bits(32)), bits(16), _VIP, 80)
         slot, route = maglev.slot_of(flow, 0, self._slots), bits(32)
-        owner = self.owners.of_slot(slot)[0]
+        owner = owners_of(self.owners, slot)[0]
         return _Connection(slot, route, owner, {self.balancer_of(route): owner})
 
     def send(self, connection: _Connection) -> int:
         """Returns how many backends pass the packet on."""
-        row = self.owners.of_slot(connection.slot)
+        row = owners_of(self.owners, connection.slot)
         first = connection.entries.setdefault(self.balancer_of(connection.route), row[0])
         asked = list(dict.fromkeys([first, *row]))[:MAX_CANDIDATES]
         connection.broken_without |= first != connection.owner

@@ -1,8 +1,9 @@
 """A layer-4 load balancer: XDP, Maglev and direct return."""
 
+from typing import TYPE_CHECKING
+
 from lbctl.errors import LbctlError
 
-TYPE_CHECKING = False  # importing typing would add a tenth to the time of `lbctl status`
 if TYPE_CHECKING:
     from lbctl.placement.choice import backend_for
 

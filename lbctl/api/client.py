@@ -1,30 +1,26 @@
-"""A client for the daemon's API.
+"""A client for the daemon's API."""
 
-It speaks HTTP/1.0 by hand, because importing http.client would double a command's start-up time.
-"""
-
-from __future__ import annotations
-
+import http.client
 import json
 import os
 import socket
 from collections.abc import Iterator
+from typing import Any
+from urllib.parse import quote
 
 from lbctl import places
+from lbctl.api import types
 from lbctl.errors import LbctlError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from io import BufferedReader
-    from typing import Any
-
-    from lbctl.api import types
-
-_UNRESERVED = frozenset(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.:")
 
 
 class NoDaemon(LbctlError):
     """Nothing listens on the socket."""
+
+
+class _Connection(http.client.HTTPConnection):
+    """In HTTP/1.0 a stream simply ends when the daemon does, with no error for its reader."""
+
+    _http_vsn, _http_vsn_str = 10, "HTTP/1.0"
 
 
 class Client:
@@ -137,7 +133,7 @@ class Client:
         """Subscribes at once, and then yields each event as it happens."""
         return map(json.loads, self.stream("events"))
 
-    def stream(self, path: str, /, **query: object) -> BufferedReader:
+    def stream(self, path: str, /, **query: object) -> http.client.HTTPResponse:
         return self._open("GET", path, None, query, None)
 
     def _change(self, method: str, path: str, /, **request: object) -> types.Outcome:
@@ -149,36 +145,32 @@ class Client:
         with self._open(method, path, request, query, timeout) as body:
             try:
                 return json.load(body)
-            except (OSError, ValueError):
+            except (OSError, ValueError, http.client.HTTPException):
                 raise LbctlError("the daemon ended in mid-answer; see its log") from None
 
     def _open(
         self, method: str, path: str, request: object, query: dict[str, Any], timeout: float | None
-    ) -> BufferedReader:
-        content = b"" if request is None else json.dumps(request, default=str).encode()
+    ) -> http.client.HTTPResponse:
+        content = None if request is None else json.dumps(request, default=str)
         pairs = [f"{key}={_quote(value)}" for key, value in query.items() if value is not None]
-        head = (
-            f"{method} /v1/{path}?{'&'.join(pairs)} HTTP/1.0\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n\r\n"
-        )
-        with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(timeout or self.timeout)
+        headers = {"Content-Type": "application/json"}
+        connection = _Connection("lbctl")
+        connection.sock = link = socket.socket(socket.AF_UNIX)
+        with link:  # the answer keeps it open
+            link.settimeout(timeout or self.timeout)
             try:
-                connection.connect(self.path)
-                connection.sendall(head.encode() + content)
-                body = connection.makefile("rb")
-                status = body.readline().split()
-                while body.readline().strip():
-                    pass
+                link.connect(self.path)
+                connection.request(method, f"/v1/{path}?{'&'.join(pairs)}", content, headers)
+                answer = connection.getresponse()
+            except http.client.HTTPException:
+                raise LbctlError("the daemon ended before it answered; see its log") from None
             except OSError as error:
                 raise self._unreachable(error) from None
-            connection.settimeout(timeout)
-        if status[1:2] == [b"200"]:
-            return body
-        with body:
-            if not status:
-                raise LbctlError("the daemon ended before it answered; see its log")
-            raise LbctlError(json.load(body)["error"])
+            link.settimeout(timeout)
+        if answer.status == http.HTTPStatus.OK:
+            return answer
+        with answer:
+            raise LbctlError(json.load(answer)["error"])
 
     def _unreachable(self, error: OSError) -> LbctlError:
         if isinstance(error, PermissionError):
@@ -192,8 +184,7 @@ class Client:
 
 def _quote(value: object) -> str:
     text = str(value).lower() if isinstance(value, bool) else str(value)
-    encoded = text.encode(errors="replace")
-    return "".join(chr(byte) if byte in _UNRESERVED else f"%{byte:02X}" for byte in encoded)
+    return quote(text, safe=":", errors="replace")
 
 
 def _path(service: str, *address: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from lbctl import libc
+from lbctl.waiting import at_most
 
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -61,9 +62,8 @@ class Process:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._handle, ended.set)
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await ended.wait()
+            async with at_most(seconds):
+                await ended.wait()
         finally:
             loop.remove_reader(self._handle)
         return ended.is_set()

@@ -1,6 +1,7 @@
 """Finds the configuration file, and through it the daemon."""
 
 import os
+from pathlib import Path
 
 from lbctl import places
 from lbctl.api.client import Client
@@ -16,7 +17,7 @@ def node_setting(given: str | None, key: str, default: str) -> str:
     the daemon must stay within reach when its file is not in order."""
     path = config_path(given)
     try:
-        with open(path, "rb") as file:  # noqa: PTH123 (pathlib is slow to import)
+        with Path(path).open("rb") as file:
             content = file.read(32 << 20)
     except OSError:
         return default

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from io import BufferedReader
+from io import BufferedIOBase
 from typing import IO
 
 import click
@@ -103,7 +103,7 @@ def events(as_json: bool) -> None:
             click.echo(json.dumps(event) if as_json else line)
 
 
-def _copy(stream: BufferedReader, output: IO[bytes]) -> None:
+def _copy(stream: BufferedIOBase, output: IO[bytes]) -> None:
     with stream, contextlib.suppress(KeyboardInterrupt):
         while piece := stream.read1(1 << 16):
             output.write(piece)

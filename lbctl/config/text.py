@@ -1,6 +1,6 @@
 """Reads files as people save them. Light enough for a command that only wants one key."""
 
-import codecs
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -25,15 +25,9 @@ def read_bytes(path: str | Path) -> bytes:
     return content
 
 
-def encoding_of(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-8-sig" if content.startswith(codecs.BOM_UTF8) else "utf-8"
-
-
-def decode(content: bytes, source: str | Path) -> str:
+def decode(content: bytes, source: str | Path, errors: str = "strict") -> str:
     try:
-        text = content.decode(encoding_of(content))
+        text = content.decode(json.detect_encoding(content), errors)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise LbctlError(f"{source}: line {line} is not UTF-8; save the file as UTF-8") from None
@@ -46,7 +40,7 @@ def with_plain_line_ends(text: str) -> str:
 
 def encode_like(text: str, original: bytes) -> bytes:
     """With the original's encoding and line ends."""
-    encoding = encoding_of(original)
+    encoding = json.detect_encoding(original)
     crlf = "\r\n" in original[:4096].decode(encoding, errors="ignore")
     return (text.replace("\n", "\r\n") if crlf else text).encode(encoding)
 

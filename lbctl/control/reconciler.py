@@ -25,6 +25,7 @@ from lbctl.errors import LbctlError
 from lbctl.filters.installed import Installed
 from lbctl.health.monitor import Monitor
 from lbctl.network.watcher import log_changes
+from lbctl.waiting import at_most
 from lbctl.worker import Worker
 
 _RETRY_SECONDS = 1
@@ -99,9 +100,8 @@ class Reconciler:
             if self._requests:
                 await self._serve(self._requests.popleft())
                 continue
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._until_due()):
-                    await self._wake.wait()
+            async with at_most(self._until_due()):
+                await self._wake.wait()
             if not self._requests:
                 await self._turn(None)
 

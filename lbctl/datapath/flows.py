@@ -15,11 +15,12 @@ from lbctl.datapath import layout
 from lbctl.datapath.maps import Maps
 from lbctl.kernel import bpf
 from lbctl.kernel.bpf import Map
+from lbctl.packing import packer
 
 MIN_BUCKETS = 64
 _FLOWS_A_BUCKET = 2  # of four entries: the slack is what keeps collisions from evicting flows
 _BUCKETS_A_BATCH = 1024
-_ROW = struct.Struct("16s16s4sB?2xIII4x")
+_ROW = packer(layout.FlowRow, "client vip ports protocol ipv6 member state idle_ticks")
 _STATES = [state.name.lower() for state in layout.FlowState]
 
 _CLOCK_GETTIME = c.cast(libc.LIBRARY.clock_gettime, c.c_void_p)

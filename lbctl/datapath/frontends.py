@@ -11,12 +11,14 @@ from lbctl.datapath import layout
 from lbctl.datapath.arena import NOWHERE, Arena, framed, words
 from lbctl.datapath.maps import Maps
 from lbctl.errors import LbctlError
+from lbctl.packing import packer
 from lbctl.placement import matching
 from lbctl.placement.matching import Frontend
 
 _HALF = layout.FRONTEND_SLOTS // 2
-_SLOT = struct.Struct("16sII8x")
-_RANGE = struct.Struct("16sIHHI")  # a VIP, a selector, more ports, host bits and a service
+_SLOT = packer(layout.Frontend, "vip selector service")
+# Only the daemon reads these: a VIP, a selector, more ports, host bits and a service.
+_RANGE = struct.Struct("16sIHHI")
 _WORD = (1 << 64) - 1
 _ODD = 0x9E3779B97F4A7C15
 

@@ -4,7 +4,6 @@ A backend that leaves keeps its ID, unlisted, until the connection tables have b
 All of this bookkeeping is recovered from the records, so a new daemon carries on where one died.
 """
 
-import struct
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
@@ -15,12 +14,17 @@ from lbctl.datapath.counters import Counters
 from lbctl.datapath.hop import HEADER_BYTES, Hop, overhead
 from lbctl.datapath.layout import Exit
 from lbctl.datapath.maps import Maps
+from lbctl.packing import packer
 from lbctl.placement.plan import Forward, MemberPlan, Policy
 
 _WORDS = 8
-_ROUTE = struct.Struct("16s16s6sH6sHIB?B?")  # a member's first seven words
-_STANDING = struct.Struct("HHB?Bx")  # and its last
-_IDENTITY = struct.Struct("16s37x?4xHx?2x")  # its address and family, service, and whether listed
+_ROUTE = packer(  # a member's first seven words
+    layout.Member,
+    "address source next_hop_mac room own_mac vlan ifindex exit ipv6 forward marked",
+    whole=False,
+)
+_LISTING = packer(layout.Member, "keeps_flows_of service protocol listed role", whole=False)
+_IDENTITY = packer(layout.Member, "address ipv6 service listed")
 _MIN_ROOM = {4: 576 - HEADER_BYTES[4], 6: 576}
 _FORWARDS: tuple[Forward, ...] = get_args(Forward)
 _ROLES = {role.name.lower(): role for role in layout.Role}
@@ -46,8 +50,8 @@ class Members:
         self.service_ids = {r.name.decode(): n for n, r in enumerate(self._services) if r.name}
         self.ids: dict[int, dict[Address, int]] = {n: {} for n in self.service_ids.values()}
         self._unlisted: dict[int, object] = {}
-        standings = self._words[_WORDS - 1 :: _WORDS].tobytes().rstrip(b"\0")
-        self.high_water = max(1, -(-len(standings) // 8))  # no member has an ID this high
+        listings = self._words[_WORDS - 1 :: _WORDS].tobytes().rstrip(b"\0")
+        self.high_water = max(1, -(-len(listings) // 8))  # no member has an ID this high
         self._free = []
         rows = self._bytes[_IDENTITY.size : self.high_water * _IDENTITY.size]
         for member, (address, ipv6, service, listed) in enumerate(_IDENTITY.iter_unpack(rows), 1):
@@ -96,7 +100,7 @@ class Members:
             else:
                 raise OutOfIds
             self._store(member, 0, _route(address, _UNROUTED, "ipip", False))
-            self._store(member, _WORDS - 1, _STANDING.pack(0, service, 0, False, 0))
+            self._store(member, _WORDS - 1, _LISTING.pack(0, service, 0, False, 0))
             self._unlisted[member] = object()
             self.ids[service][address] = member
         return member
@@ -113,15 +117,13 @@ class Members:
     def enlist(self, member: int, service: int, protocol: Protocol, plan: MemberPlan) -> None:
         keeps, number = service if plan.keeps_flows else 0, PROTOCOL_NUMBERS[protocol]
         self._store(
-            member, _WORDS - 1, _STANDING.pack(keeps, service, number, True, _ROLES[plan.role])
+            member, _WORDS - 1, _LISTING.pack(keeps, service, number, True, _ROLES[plan.role])
         )
         self._unlisted.pop(member, None)
 
     def unlist(self, member: int) -> None:
         record = self._records[member]
-        self._store(
-            member, _WORDS - 1, _STANDING.pack(0, record.service, record.protocol, False, 0)
-        )
+        self._store(member, _WORDS - 1, _LISTING.pack(0, record.service, record.protocol, False, 0))
         self._unlisted[member] = object()
 
     def listed(self, service: int) -> Iterator[tuple[Address, int]]:

@@ -1,29 +1,29 @@
 """How to reach a Kubernetes API server: from the balancer's kubeconfig, or its pod's account.
 
+kubernetes_asyncio reads those. It is imported on first use, for it takes half a second and 40 MiB.
 Only the daemon's environment says which files are read. Errors never quote them: they hold secrets.
 """
 
-import base64
-import contextlib
-import importlib
-import json
+import asyncio
+import logging
 import os
 import re
 import ssl
+import threading
+import time
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from lbctl import files
 from lbctl.errors import LbctlError
+from lbctl.printable import printable
 from lbctl.tls import client_context
 
 DEFAULT_FILE = Path("/etc/lbctl/kubeconfig")
-POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_UNSUPPORTED = ("exec", "auth-provider", "username", "as", "proxy-url")
-
-Entry = dict[str, Any]
+_KEY_FOLDER = "/dev/shm"  # the library puts inline keys in files, which must not touch a disk
+_PLUGIN_SECONDS = 30
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -31,93 +31,83 @@ class Access:
     server: str
     tls: ssl.SSLContext
     tls_name: str | None
-    token: str = field(repr=False)
+    proxy: str | None = field(repr=False)
+    authorization: str = field(repr=False)
+
+
+_loading = threading.Lock()
+_from_plugins: dict[object, tuple[Access, float]] = {}  # with the time at which to ask again
+logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)  # it quotes the files
 
 
 def load(context: str | None) -> Access:
-    """Reads the files afresh, since tokens and certificates are rotated."""
+    """Blocks. Reads the files afresh, since tokens and certificates are rotated."""
+    import yaml
+    from kubernetes_asyncio import client, config
+
     paths = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(":") if each]
+    settings = client.Configuration()
     try:
         if paths or DEFAULT_FILE.exists():
-            return _access(*_choose(paths or [DEFAULT_FILE], context))
+            with _loading:
+                return _from_files(paths or [DEFAULT_FILE], context, settings)
         if "KUBERNETES_SERVICE_HOST" in os.environ and not context:
-            return _in_pod()
+            environment = {"KUBERNETES_SERVICE_PORT": "443", **os.environ}
+            config.load_incluster_config(settings, environ=environment)
+            return _access(settings)
     except ssl.SSLError:
         raise LbctlError("a certificate or key for Kubernetes is not unencrypted PEM") from None
+    except TimeoutError:
+        raise LbctlError(f"the kubeconfig's exec plugin took over {_PLUGIN_SECONDS}s") from None
     except OSError as error:
         raise LbctlError(f"cannot read {error.filename}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise LbctlError("the kubeconfig is malformed; try it with: kubectl config view") from None
+    except (config.ConfigException, yaml.YAMLError, *_MALFORMED) as error:
+        cause = str(error).replace("File does not exists:", "cannot read")
+        if not cause.startswith(("cannot read", "exec: process returned", "Service ")):
+            cause = "the kubeconfig is malformed; try it with: kubectl config view"
+        raise LbctlError(printable(cause, 300)) from None
     raise LbctlError(f"there is no kubeconfig; put one at {DEFAULT_FILE}, or set KUBECONFIG")
 
 
-def _in_pod() -> Access:
-    host = os.environ["KUBERNETES_SERVICE_HOST"]
-    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
-    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
-    cluster = {"server": server, "certificate-authority": "ca.crt", "folder": POD_ACCOUNT}
-    return _access(cluster, {"tokenFile": "token", "folder": POD_ACCOUNT})
+def _from_files(paths: list[Path], context: str | None, settings: Any) -> Access:
+    from kubernetes_asyncio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-
-def _choose(paths: list[Path], wanted: str | None) -> tuple[Entry, Entry]:
-    """A context's cluster and user. As with kubectl, the first file to define a name wins."""
     present = [path for path in paths if path.exists()] or paths
-    parsed = [(path, _parse(files.read(path))) for path in present]
-
-    def find(kind: str, name: str) -> Entry:
-        for path, content in parsed:
-            for entry in content.get(f"{kind}s") or ():
-                if entry["name"] == name:
-                    return {**(entry[kind] or {}), "folder": path.parent}
-        raise LbctlError(f"{present[0]} has no {kind} {name!r}")
-
-    current = (content.get("current-context") for _, content in parsed)
-    if not (name := wanted or next(filter(None, current), None)):
+    contents = tuple(map(files.read, present))  # which also refuses a FIFO, or a huge file
+    if (known := _from_plugins.get((contents, context))) and time.time() < known[1]:
+        return known[0]
+    # As with kubectl, unlike the library, the first current-context wins, and so does tokenFile.
+    filled = (str(path) for path, content in zip(present, contents, strict=True) if content.strip())
+    merger = KubeConfigMerger(":".join(filled))
+    current = (each.get("current-context") for each in merger.config_files.values())
+    if not (name := context or next(filter(None, current), None)) or not merger.config:
         raise LbctlError(f"{present[0]} has no current-context; set discover.context")
-    context = find("context", name)
-    user = find("user", context["user"]) if context.get("user") else {}
-    return find("cluster", context["cluster"]), user
-
-
-@lru_cache(maxsize=8)
-def _parse(content: bytes) -> Any:
-    with contextlib.suppress(ValueError):
-        return json.loads(content)
-    try:
-        yaml = importlib.import_module("yaml")
-    except ImportError:
-        raise LbctlError("a kubeconfig in YAML needs PyYAML; run: pip install pyyaml") from None
-    try:
-        return yaml.safe_load(content) or {}
-    except yaml.YAMLError:
-        raise ValueError from None
-
-
-def _access(cluster: Entry, user: Entry) -> Access:
-    for key in _UNSUPPORTED:
-        if user.get(key) or cluster.get(key):
-            raise LbctlError(
-                f"lbctl does not use a kubeconfig's {key!r}; "
-                "connect directly, with a token, a tokenFile or a client certificate"
-            )
-    if not re.fullmatch(r"https?://[^@\s?#]+", server := cluster["server"].rstrip("/")):
-        raise LbctlError("write the kubeconfig's server as https://HOST:PORT")
-    token = (_file(user, "tokenFile").decode() or user.get("token") or "").strip()
-    if not re.fullmatch(r"[!-~]*", token):
-        raise LbctlError("the token for Kubernetes has characters that no token has")
-    if token and not server.startswith("https:"):
-        raise LbctlError(f"a token is not sent to {server} in the clear; use https")
-    tls = client_context(
-        _pem(cluster, "certificate-authority") or None,
-        _pem(user, "client-certificate") + b"\n" + _pem(user, "client-key"),
-        verify=cluster.get("insecure-skip-tls-verify") is not True,
+    if name not in (each["name"] for each in merger.config.value["contexts"]):
+        raise LbctlError(f"{present[0]} has no context {name!r}")
+    for user in (each.value.get("user") or {} for each in merger.config.value["users"]):
+        if user.get("tokenFile"):
+            user.pop("token", None)
+    loader = KubeConfigLoader(
+        merger.config, name, config_base_path=None, temp_file_path=_KEY_FOLDER
     )
-    return Access(server, tls, cluster.get("tls-server-name") or None, token)
+    asyncio.run(asyncio.wait_for(loader.load_and_set(settings), _PLUGIN_SECONDS))
+    access = _access(settings)
+    if expiry := getattr(loader, "exec_plugin_expiry", None):
+        _from_plugins[contents, context] = access, expiry.timestamp() - 2 * 60
+    return access
 
 
-def _file(entry: Entry, key: str) -> bytes:
-    return files.read(Path(entry["folder"], entry[key])) if entry.get(key) else b""
-
-
-def _pem(entry: Entry, key: str) -> bytes:
-    return base64.b64decode(entry.get(f"{key}-data") or "") or _file(entry, key)
+def _access(settings: Any) -> Access:
+    if not re.fullmatch(r"https?://[^@\s?#]+", server := settings.host):
+        raise LbctlError("write the kubeconfig's server as https://HOST:PORT")
+    authorization = " ".join(settings.api_key.get("BearerToken", "").split())
+    if not re.fullmatch(r"(\w+ [!-~]*)?", authorization):
+        raise LbctlError("the token for Kubernetes has characters that no token has")
+    if authorization and not server.startswith("https:"):
+        raise LbctlError(f"a token is not sent to {server} in the clear; use https")
+    authorities, certificate, key = (
+        files.read(Path(name)) if name else b""
+        for name in (settings.ssl_ca_cert, settings.cert_file, settings.key_file)
+    )
+    tls = client_context(authorities or None, certificate + b"\n" + key, settings.verify_ssl)
+    return Access(server, tls, settings.tls_server_name or None, settings.proxy, authorization)

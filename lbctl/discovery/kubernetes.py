@@ -1,4 +1,8 @@
-"""Backends from the EndpointSlices of one Kubernetes Service: list, then watch."""
+"""Backends from the EndpointSlices of one Kubernetes Service: list, then watch.
+
+The one request is made here, since kubernetes_asyncio's client follows redirects, reads answers
+without a limit, and trusts other authorities from one Python to the next.
+"""
 
 import asyncio
 import contextlib
@@ -19,7 +23,8 @@ from lbctl.config.discovery import KubernetesSource
 from lbctl.discovery import kubeconfig
 from lbctl.discovery.found import Answer, Hear
 from lbctl.errors import LbctlError
-from lbctl.health.target import printable
+from lbctl.lines import lines, whole
+from lbctl.printable import printable
 
 _WATCH_SECONDS = (45, 60)  # the server ends each watch, so a silent partition is noticed
 _PATIENCE_SECONDS = 15
@@ -89,13 +94,13 @@ class Watcher:
         query = {"watch": "1", "allowWatchBookmarks": "true", "resourceVersion": str(self._version)}
         async with self._get(access, query | {"timeoutSeconds": str(seconds)}, seconds) as body:
             self._report()
-            async for line in _lines(body):
+            async for line in lines(body, _MAX_BYTES, _too_long):
                 self._take(json.loads(line))
                 await asyncio.sleep(0)  # a backlog of events must not hold up probes
 
     async def _list(self, access: kubeconfig.Access) -> None:
         async with self._get(access, {}) as body:
-            listing = json.loads(await _whole(body))
+            listing = json.loads(await whole(body, _MAX_BYTES, _too_long))
         self._slices = {p["metadata"]["name"]: self._wanted(p) for p in listing["items"] or ()}
         self._version, self._listed_at = listing["metadata"]["resourceVersion"], time.monotonic()
         self._report()
@@ -131,11 +136,14 @@ class Watcher:
     ) -> AsyncIterator[aiohttp.StreamReader]:
         namespace, name = self._source.kubernetes.split("/")
         headers = {"Accept": "application/json", "User-Agent": f"lbctl/{__version__}"}
+        if access.authorization:
+            headers["Authorization"] = access.authorization
         async with aiohttp.request(
             "GET",
             f"{access.server}/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices",
             params={"labelSelector": f"kubernetes.io/service-name={name}", **query},
-            headers=headers | ({"Authorization": f"Bearer {access.token}"} if access.token else {}),
+            headers=headers,
+            proxy=access.proxy,
             ssl=access.tls,
             server_hostname=access.tls_name,
             allow_redirects=False,
@@ -143,7 +151,11 @@ class Watcher:
         ) as response:
             if response.status != HTTPStatus.OK:
                 is_json = response.content_type == "application/json"
-                status = json.loads(await _whole(response.content)) if is_json else {}
+                status = (
+                    json.loads(await whole(response.content, _MAX_BYTES, _too_long))
+                    if is_json
+                    else {}
+                )
                 raise _refusal(response.status, status)
             yield response.content
 
@@ -169,25 +181,5 @@ def _cause(error: Exception) -> str:
     return "the connection broke"
 
 
-async def _whole(body: aiohttp.StreamReader) -> bytearray:
-    content = bytearray()
-    async for chunk in body.iter_any():
-        _append(content, chunk)
-    return content
-
-
-async def _lines(body: aiohttp.StreamReader) -> AsyncIterator[bytearray]:
-    """aiohttp's own are too short for a full slice."""
-    pending = bytearray()
-    async for chunk in body.iter_any():
-        _append(pending, chunk)
-        if b"\n" in chunk:
-            *lines, pending = pending.split(b"\n")
-            for line in filter(None, lines):
-                yield line
-
-
-def _append(content: bytearray, chunk: bytes) -> None:
-    if len(content) + len(chunk) > _MAX_BYTES:
-        raise LbctlError(f"the answer is larger than the limit of {_MAX_BYTES >> 20} MiB")
-    content += chunk
+def _too_long() -> LbctlError:
+    return LbctlError(f"the answer is larger than the limit of {_MAX_BYTES >> 20} MiB")

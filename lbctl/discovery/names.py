@@ -14,7 +14,7 @@ import dns.resolver
 from lbctl.addresses import Address, parse_address
 from lbctl.config.discovery import DnsSource
 from lbctl.discovery.found import Answer, Hear
-from lbctl.health.target import printable
+from lbctl.printable import printable
 
 _RECORDS = {4: "A", 6: "AAAA"}
 _SECONDS_A_SERVER, _SECONDS_IN_ALL = 1.5, 5

@@ -1,7 +1,6 @@
 """Keeps a feed for every source that the services name, and the sets that they run with."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -19,6 +18,7 @@ from lbctl.discovery.found import Found, as_backend, some
 from lbctl.discovery.merge import Merged, Merger, merge
 from lbctl.errors import LbctlError
 from lbctl.stored import Folder
+from lbctl.waiting import at_most
 
 _FIRST_ANSWER_SECONDS = 2
 _RETRY_SECONDS = 2
@@ -57,10 +57,9 @@ class Tracker:
             if (source := service.discover) and source not in self._feeds:
                 known = self._remembered(name, config)
                 new.append(self._feeds.setdefault(source, Feed(source, known, self._news.set)))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_ANSWER_SECONDS):
-                for feed in new:
-                    await feed.heard.wait()
+        async with at_most(_FIRST_ANSWER_SECONDS):
+            for feed in new:
+                await feed.heard.wait()
 
     def merge(self, config: Config) -> Merger:
         """The configuration as it would run now. Nothing changes until `commit`."""

@@ -19,6 +19,7 @@ import aiohttp
 from lbctl.config.fleet import Fleet
 from lbctl.fleet import credentials
 from lbctl.fleet.failures import EtcdError, Refused, Unavailable, refusal, unreachable
+from lbctl.lines import lines, whole
 
 # Within etcd's default limits of 128 operations and 1.5 MiB a request.
 MAX_OPERATIONS = 100
@@ -27,6 +28,7 @@ MAX_VALUE_BYTES = 1 << 20
 _PAGE = 2000
 # Whoever can write to etcd must not be able to use up a balancer's memory.
 MAX_READ_BYTES, MAX_READ_KEYS = 192 << 20, 500_000
+_MAX_ANSWER = MAX_READ_BYTES // 2
 _ANSWER_SECONDS = 2.0
 _SECONDS_A_BYTE = 5e-6
 _PAUSE_SECONDS = 0.1
@@ -162,7 +164,7 @@ class Etcd:
                     self._watches[response] = endpoint
                     try:
                         _probe_when_idle(response)
-                        async for line in _lines(response):
+                        async for line in lines(response.content, _MAX_ANSWER, _too_much):
                             creation.reschedule(None)
                             events, newest = self._events(_result(response.status, line))
                             yield events, (after := max(after, newest))
@@ -215,7 +217,7 @@ class Etcd:
     async def _ask(self, endpoint: str, path: str, body: str) -> Json:
         seconds = _ANSWER_SECONDS + _SECONDS_A_BYTE * len(body)
         async with self._post(endpoint, path, body, seconds) as response:
-            return _result(response.status, b"".join([line async for line in _lines(response)]))
+            return _result(response.status, await whole(response.content, _MAX_ANSWER, _too_much))
 
     @contextlib.asynccontextmanager
     async def _post(
@@ -283,21 +285,6 @@ def _result(status: int, content: bytes) -> Json:
         if isinstance(result, dict) and "header" in result:
             return result
     raise refusal(status, answer, content)
-
-
-async def _lines(response: aiohttp.ClientResponse) -> AsyncGenerator[bytes]:
-    """aiohttp's own reader of lines has a limit that one message can pass."""
-    begun = bytearray()
-    async for data in response.content.iter_any():
-        *ends, rest = data.split(b"\n")
-        for end in ends:
-            yield bytes(begun + end)
-            begun.clear()
-        begun += rest
-        if len(begun) > MAX_READ_BYTES // 2:
-            raise _too_much()
-    if begun:
-        yield bytes(begun)
 
 
 def _probe_when_idle(response: aiohttp.ClientResponse) -> None:

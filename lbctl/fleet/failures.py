@@ -6,7 +6,7 @@ import ssl
 import aiohttp
 
 from lbctl.errors import LbctlError
-from lbctl.health.target import printable
+from lbctl.printable import printable
 
 # gRPC's codes for: cancelled, unknown, deadline exceeded, internal, unavailable.
 _PASSING = (1, 2, 4, 13, 14)

@@ -20,6 +20,7 @@ from lbctl.fleet.etcd import Etcd
 from lbctl.fleet.held_revision import HeldRevision
 from lbctl.fleet.ledger import Ledger
 from lbctl.fleet.node import Node
+from lbctl.waiting import at_most
 
 _FIRST_CONTACT_SECONDS = 1.5
 
@@ -84,10 +85,9 @@ class Fleet:
             stored = keys.HEAD in session.mirror.entries or not self._held.config.services
             return bool(session.presence.joined and stored and services.is_current)
 
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_CONTACT_SECONDS):
-                while not (settled() or session.presence.problem or services.problem):
-                    await asyncio.sleep(0.01)
+        async with at_most(_FIRST_CONTACT_SECONDS):
+            while not (settled() or session.presence.problem or services.problem):
+                await asyncio.sleep(0.01)
 
     def status(self) -> types.FleetStatus:
         return self._node.status(list(self.warnings()))

@@ -1,7 +1,6 @@
 """A backend's open flows on every balancer. They are counted only while somebody asks."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Collection
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel
 
 from lbctl.fleet import keys
 from lbctl.fleet.session import Session
+from lbctl.waiting import at_most
 
 _ASKS, _FLOWS = "asks", "flows"
 _QUESTION_SECONDS = 5
@@ -51,9 +51,8 @@ class FlowCounts:
             self._wake.clear()
             self._ask()
             await self._answer()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RECOUNT_SECONDS):
-                    await self._wake.wait()
+            async with at_most(_RECOUNT_SECONDS):
+                await self._wake.wait()
 
     def _ask(self) -> None:
         self._asked = {m: until for m, until in self._asked.items() if until > time.monotonic()}

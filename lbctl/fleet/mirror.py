@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 
 from lbctl.fleet.etcd import Entries, Entry, Etcd, Events, require_bounded
 from lbctl.fleet.failures import EtcdError, Unavailable
+from lbctl.waiting import at_most
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _LAG_SECONDS = 3
@@ -54,10 +55,9 @@ class Mirror:
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
         """Whether the condition came true in time. It is tried at every change."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    await self._news.wait()
+        async with at_most(seconds):
+            while not condition():
+                await self._news.wait()
         return bool(condition())
 
     async def reach(self, revision: int) -> None:

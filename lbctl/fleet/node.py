@@ -21,6 +21,7 @@ from lbctl.fleet.session import Session
 from lbctl.fleet.shared_health import SharedHealth
 from lbctl.fleet.shared_history import SharedHistory
 from lbctl.fleet.shared_services import SharedServices
+from lbctl.waiting import at_most
 
 _REPORT_SECONDS = 0.2
 _DISPUTE_SECONDS = 1
@@ -146,9 +147,8 @@ class Node:
             self._log_connection()
             # With thousands of VIPs this takes a while, and may have a fiftieth of a core.
             pause = min(max(_REPORT_SECONDS, 50 * (time.thread_time() - began)), 2)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._held.changed.wait()
+            async with at_most(pause):
+                await self._held.changed.wait()
 
     def _show_tables(self, report: NodeReport) -> None:
         """Every service's digest is a lot to send to all, so one balancer speaks for those that

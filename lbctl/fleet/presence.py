@@ -10,6 +10,7 @@ from lbctl.fleet import etcd, keys
 from lbctl.fleet.etcd import Etcd, Json
 from lbctl.fleet.failures import EtcdError
 from lbctl.fleet.mirror import Mirror
+from lbctl.waiting import at_most
 
 _PULSES_A_LEASE = 5
 _RETRY_SECONDS = 0.2
@@ -62,9 +63,8 @@ class Presence:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             await asyncio.sleep(_GATHER_SECONDS)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._until_pulse()):
-                    await self._wake.wait()
+            async with at_most(self._until_pulse()):
+                await self._wake.wait()
 
     async def flush(self) -> None:
         """Returns once all that was published is in etcd, and the mirror has caught up with it."""

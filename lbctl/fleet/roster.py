@@ -10,6 +10,7 @@ from lbctl.config.fleet import NAME_PATTERN
 from lbctl.fleet import keys
 from lbctl.fleet.mirror import Mirror
 from lbctl.fleet.revisions import Moment, Number, Words
+from lbctl.printable import printable
 
 REPORT = "about"
 MAX_NODES = 1000
@@ -39,8 +40,7 @@ class NodeReport(BaseModel, frozen=True, populate_by_name=True):
 
 def one_line(message: str | None) -> str | None:
     """Fit to be a field of the type Words."""
-    first = message and message.partition("\n")[0][:500]
-    return first and "".join(each if each.isprintable() else "?" for each in first)
+    return message and printable(message.partition("\n")[0], 500)
 
 
 class Roster:

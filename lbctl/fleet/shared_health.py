@@ -1,7 +1,6 @@
 """Shares the health checks: probes this balancer's share, votes, and follows the majority."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +15,8 @@ from lbctl.fleet.voters import Panel, Ring, Vote
 from lbctl.fleet.votes import Votes
 from lbctl.health.checker import Checker
 from lbctl.health.monitor import Monitor
-from lbctl.health.target import printable
+from lbctl.printable import printable
+from lbctl.waiting import at_most
 
 _TICK_SECONDS = 0.25
 _TRAVEL_SECONDS = 2
@@ -62,9 +62,8 @@ class SharedHealth:
                 await self._step()
                 # When thousands of backends fail together, the probes need the time more.
                 await asyncio.sleep(min(2 * (time.thread_time() - began), _TICK_SECONDS))
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK_SECONDS):
-                        await self._wake.wait()
+                async with at_most(_TICK_SECONDS):
+                    await self._wake.wait()
 
     def stand_alone(self) -> None:
         self._stop_sharing()

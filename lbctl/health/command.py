@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from lbctl import libc
 from lbctl.config.check import CommandCheck
-from lbctl.health.target import Inconclusive, Target, Unhealthy, is_local, printable
+from lbctl.health.target import Inconclusive, Target, Unhealthy, is_local
+from lbctl.printable import printable
 
 _KEPT_BYTES = 256
 

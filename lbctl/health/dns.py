@@ -9,7 +9,8 @@ import dns.rcode
 import dns.rdata
 
 from lbctl.config.check import DnsCheck
-from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy, printable
+from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy
+from lbctl.printable import printable
 
 # dnspython otherwise opens a module when it first meets a record type, perhaps with no
 # descriptors to spare.

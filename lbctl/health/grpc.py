@@ -8,7 +8,8 @@ import h2.events
 import h2.exceptions
 
 from lbctl.config.check import GrpcCheck
-from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy, printable
+from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy
+from lbctl.printable import printable
 
 _SERVING_STATUS = {0: "UNKNOWN", 1: "SERVING", 2: "NOT_SERVING", 3: "SERVICE_UNKNOWN"}
 _CALL_STATUS = {b"5": "the service is not known", b"12": "the server has no health service"}

@@ -7,7 +7,8 @@ import h11
 
 from lbctl import __version__
 from lbctl.config.check import HttpCheck, HttpsCheck
-from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy, printable
+from lbctl.health.target import MAX_ANSWER_BYTES, Target, Unhealthy
+from lbctl.printable import printable
 
 
 async def probe_http(check: HttpCheck, target: Target) -> str:

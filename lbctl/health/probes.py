@@ -20,8 +20,8 @@ from lbctl.health.target import (
     Target,
     Unhealthy,
     is_local,
-    printable,
 )
+from lbctl.printable import printable
 
 
 async def probe_tcp(check: TcpCheck, target: Target) -> str:

@@ -87,9 +87,3 @@ def _without_port(host: str) -> str:
     if host.startswith("["):
         return host[1:].partition("]")[0]
     return host.partition(":")[0] if host.count(":") == 1 else host
-
-
-def printable(text: bytes | str, most: int = 120) -> str:
-    """What a backend said, made safe for a log line and a terminal."""
-    decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
-    return "".join(c if c.isprintable() else " " for c in decoded[:most]).strip()

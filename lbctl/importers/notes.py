@@ -5,15 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lbctl.errors import LbctlError
+from lbctl.printable import printable
 
 MAX_QUOTED = 200
-
-
-def printable(text: str) -> str:
-    """One line that can neither end a TOML comment nor steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +18,17 @@ class Line:
 
     @property
     def place(self) -> str:
-        return f"{printable(self.file)}:{self.number}"
+        return f"{printable(self.file, None)}:{self.number}"
 
     @property
     def quoted(self) -> str:
         """The text as it may be shown: short, and with no password."""
         text = " ".join(self.text.split())
         text = re.sub(r"(?i)\b(auth_pass|password)([ =]).*", r"\1\2(hidden)", text)
-        return printable(text if len(text) <= MAX_QUOTED else text[:MAX_QUOTED] + "...")
+        return printable(text if len(text) <= MAX_QUOTED else text[:MAX_QUOTED] + "...", None)
 
     def error(self, cause: str) -> LbctlError:
-        return LbctlError(f"{self.place}: {self.quoted}: {printable(cause)}")
+        return LbctlError(f"{self.place}: {self.quoted}: {printable(cause, None)}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +49,9 @@ class Notes:
         self._notes: dict[Note, None] = {}
 
     def add(self, line: Line, reason: str) -> None:
-        self._notes[Note(printable(line.file), line.number, line.quoted, printable(reason))] = None
+        self._notes[
+            Note(printable(line.file, None), line.number, line.quoted, printable(reason, None))
+        ] = None
 
     def extend(self, others: "Notes") -> None:
         self._notes.update(others._notes)

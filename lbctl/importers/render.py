@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 import tomlkit
 
 from lbctl.importers.model import Table
-from lbctl.importers.notes import Note, printable
+from lbctl.importers.notes import Note
 from lbctl.importers.services import Translation
+from lbctl.printable import printable
 
 WIDTH = 100
 
@@ -16,7 +17,7 @@ def render(
     source: str, interface: str, advice: str, notes: Iterable[Note], parts: Iterable[Translation]
 ) -> str:
     node = f"[node]\ninterface = {_value(interface)}" + (f"  # {advice}" if advice else "")
-    paragraphs = [f"# Imported from {printable(source)}.", node, _comments(notes)]
+    paragraphs = [f"# Imported from {printable(source, None)}.", node, _comments(notes)]
     for part in parts:
         tables = "\n\n".join(_service(name, table) for name, table in part.services.items())
         paragraphs.append(f"{_comments(part.notes)}\n{tables}".strip())

@@ -22,7 +22,9 @@ def name_of(path: str) -> str:
 
 def read_lines(path: str) -> Iterator[Line]:
     name = name_of(path)
-    content = _decode(_read_stdin() if path == STDIN else text.read_bytes(path), name)
+    content = text.decode(
+        _read_stdin() if path == STDIN else text.read_bytes(path), name, "replace"
+    )
     if content.count("\n") > MAX_LINES:
         raise LbctlError(f"{name}: longer than the limit of {MAX_LINES} lines; import it in parts")
     for number, each in enumerate(_INVISIBLE.sub("", content).split("\n"), 1):
@@ -50,8 +52,3 @@ def _read_stdin() -> bytes:
     if len(content) > text.MAX_FILE_BYTES:
         raise LbctlError(f"<stdin>: larger than the limit of {text.MAX_FILE_BYTES >> 20} MiB")
     return content
-
-
-def _decode(content: bytes, name: str) -> str:
-    repaired = content.decode(text.encoding_of(content), errors="replace").encode()
-    return text.decode(repaired, name)

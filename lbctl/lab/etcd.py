@@ -66,19 +66,6 @@ class Etcd:
         for member in self.members:
             member.kill()
 
-    def restore(self, snapshot: Path) -> None:
-        """Replaces the cluster's data, as after a disaster."""
-        self.kill()
-        cluster = ",".join(f"{member.name}={member.peer_url}" for member in self.members)
-        for member in self.members:
-            member.run("rm", "-r", "/run/etcd")
-            member.run(
-                *("etcdctl", "snapshot", "restore", snapshot, "--data-dir", "/run/etcd"),
-                *("--name", member.name, "--initial-cluster", cluster),
-                *("--initial-advertise-peer-urls", member.peer_url),
-            )
-        self.start()
-
     def ctl(
         self, *arguments: str | Path, stdin: str = "", check: bool = True
     ) -> subprocess.CompletedProcess[str]:

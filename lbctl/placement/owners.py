@@ -28,10 +28,6 @@ class Owners(NamedTuple):
     depth: int
     rows: "array[int]"
 
-    def of_slot(self, slot: int) -> list[Address]:
-        row = self.rows[slot * self.depth : (slot + 1) * self.depth]
-        return [self.backends[index - 1] for index in row if index]
-
 
 class Lineage:
     """For one service."""

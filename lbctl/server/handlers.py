@@ -20,8 +20,8 @@ from lbctl.datapath import listing, trace
 from lbctl.datapath.capture import Capturer, Wanted, parse_verdicts
 from lbctl.datapath.layout import Verdict
 from lbctl.errors import LbctlError
-from lbctl.health.target import printable
 from lbctl.logs import Events
+from lbctl.printable import printable
 from lbctl.server import metrics, openapi
 from lbctl.server.explain import explain
 from lbctl.server.status import Report, report

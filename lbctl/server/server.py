@@ -29,6 +29,7 @@ from lbctl.server.endpoints import JSON, ROUTES, Route
 from lbctl.server.handlers import Call, Handlers
 from lbctl.server.listener import Coalescer, Handler, Listener, is_root, peer_user
 from lbctl.server.page import Page
+from lbctl.waiting import at_most
 
 if TYPE_CHECKING:
     from lbctl.fleet.fleet import Fleet
@@ -70,9 +71,8 @@ class Server:
                 reloaded.clear()
                 readings = self._reconciler.state.readings
                 await self.configure(self._reconciler.state.config)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(2 if self._problems else None):
-                        await reloaded.wait()
+                async with at_most(2 if self._problems else None):
+                    await reloaded.wait()
 
     async def configure(self, config: Config) -> None:
         """Forwarding matters more than a listener, so one that cannot open is only a warning."""

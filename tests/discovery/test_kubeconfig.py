@@ -8,6 +8,7 @@ from lbctl.discovery import kubeconfig
 from lbctl.errors import LbctlError
 
 SECRET = "s3cret"
+PLUGIN = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def text(user, server="https://api.lab.test"):
 
 
 def test_files_merge_and_a_rotated_token_is_read(path, monkeypatch):
-    path.write_text(text({"tokenFile": "token"}))
+    path.write_text(text({"tokenFile": "token", "token": "stale"}))
     other = path.with_name("other")
     other.write_text(
         "contexts:\n- name: far\n  context: {cluster: d, user: u}\n"
@@ -38,7 +39,7 @@ def test_files_merge_and_a_rotated_token_is_read(path, monkeypatch):
     for token in ("first", "second"):
         path.with_name("token").write_text(token + "\n")
         access = kubeconfig.load("far")
-        assert (access.server, access.token) == ("https://far.lab.test", token)
+        assert (access.server, access.authorization) == ("https://far.lab.test", f"Bearer {token}")
     assert kubeconfig.load(None).server == "https://api.lab.test"
     with pytest.raises(LbctlError, match="has no context 'near'"):
         kubeconfig.load("near")
@@ -47,7 +48,8 @@ def test_files_merge_and_a_rotated_token_is_read(path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (text({"exec": {"command": "true", "args": [SECRET]}}), "does not use .*'exec'"),
+        (text({"exec": {"command": "true", "args": [SECRET]}}), "malformed"),
+        (text({"exec": {**PLUGIN, "args": ["-c", "exit 3", SECRET]}}), "process returned 3"),
         (text({"token": SECRET}, "http://api.lab.test"), "in the clear"),
         (text({}, f"https://me:{SECRET}@api.lab.test"), "https://HOST:PORT"),
         (text({"token": f"{SECRET}\nmore"}), "characters that no token has"),
@@ -63,3 +65,12 @@ def test_a_bad_file_is_explained_and_not_quoted(path, content, message):
     with pytest.raises(LbctlError, match=message) as refusal:
         kubeconfig.load(None)
     assert SECRET not in str(refusal.value)
+
+
+def test_a_plugin_is_asked_once_for_as_long_as_its_token_lasts(path):
+    status = {"token": SECRET, "expirationTimestamp": "2999-01-01T00:00:00Z"}
+    answer = json.dumps({**PLUGIN, "kind": "ExecCredential", "status": status})
+    script = f"echo >> {path}.calls; echo '{answer}'"
+    path.write_text(text({"exec": {**PLUGIN, "args": ["-c", script]}}))
+    assert {kubeconfig.load(None).authorization for _ in range(3)} == {f"Bearer {SECRET}"}
+    assert path.with_suffix(".calls").read_text() == "\n"

@@ -141,3 +141,22 @@ def test_the_routes_of_a_dead_or_hung_daemon_lapse(site, backend, how):
     if how == signal.SIGSTOP:
         balancer.daemon.send_signal(signal.SIGCONT)
         assert routed(site, balancer)
+
+
+def test_an_edit_reads_no_secret_and_a_balancer_alone_loads_no_fleet_code(site, backend):
+    balancer, secret = site.add_balancer(), site.directory / "secret"
+    secret.write_text("old\n")
+    balancer.configure(services([backend.ipv4]) + BGP % "30s" + f'password_file = "{secret}"\n')
+    balancer.environment["PYTHONPROFILEIMPORTTIME"] = "1"
+    balancer.start_daemon()
+    rendered = balancer.path("/run/lbctl/bgp/exabgp.conf")
+    before = wait_for(lambda: rendered.exists() and rendered.read_text(), "ExaBGP's file")
+    secret.unlink()
+    assert balancer.api.set_backend("web", backend.ipv4, drain=True)["applied"]
+    secret.write_text("new\n")
+    assert balancer.api.add_service("more", vip="203.0.113.99", port=80)["applied"]
+    balancer.api.resume_node()  # which waits for ExaBGP to take all that was asked
+    assert (balancer.api.status()["warnings"], rendered.read_text()) == ([], before)
+    assert "(hidden)" in balancer.api.reload()["settings"][0]
+    wait_for(lambda: rendered.read_text() != before, "the new secret")
+    assert "lbctl.control.core" in balancer.log() and "lbctl.fleet" not in balancer.log()

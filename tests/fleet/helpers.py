@@ -43,3 +43,17 @@ def metrics(balancer):
         connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
         lines = connection.makefile().read().splitlines()
     return {k: float(v) for k, v in (n.rsplit(" ", 1) for n in lines if n.startswith("lbctl_"))}
+
+
+def restore(etcd, snapshot):
+    """Replaces the cluster's data, as after a disaster."""
+    etcd.kill()
+    cluster = ",".join(f"{member.name}={member.peer_url}" for member in etcd.members)
+    for member in etcd.members:
+        member.run("rm", "-r", "/run/etcd")
+        member.run(
+            *("etcdctl", "snapshot", "restore", snapshot, "--data-dir", "/run/etcd"),
+            *("--name", member.name, "--initial-cluster", cluster),
+            *("--initial-advertise-peer-urls", member.peer_url),
+        )
+    etcd.start()

@@ -20,6 +20,7 @@ from tests.fleet.helpers import (
     addresses,
     each,
     metrics,
+    restore,
     shared_site,
     start_all,
     wait_for_warning,
@@ -226,7 +227,7 @@ def test_after_a_restore_no_acknowledged_edit_is_dropped_until_someone_chooses(l
     lab.etcd.ctl("snapshot", "save", snapshot)
     one.api.add_backend("web", "10.0.1.13")
     with cut_off(lab.site, one, member.ipv4) if away else contextlib.nullcontext():
-        lab.etcd.restore(snapshot)
+        restore(lab.etcd, snapshot)
         two.start_daemon()
         if away:  # the other cannot know, and its revisions pass the number that was lost
             for address in ("10.0.1.14", "10.0.1.15"):

@@ -3,10 +3,10 @@
 import base64
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
-from lbctl.discovery.kubeconfig import POD_ACCOUNT
 from lbctl.lab.host import wait_for
 from lbctl.lab.site import VIP4, Site
 from tests.conftest import SMALL_TABLES, service
@@ -23,6 +23,7 @@ from tests.discovery.helpers import (
 from tests.e2e.helpers import backend_status, reached, reload
 from tests.kubernetes.cluster import PORT, SLICES, Cluster
 
+POD_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 READY, STARTING = {"ready": True}, {"ready": False}
 LEAVING = {"ready": False, "serving": True, "terminating": True}
 GONE = {"ready": False, "serving": False, "terminating": True}

@@ -49,6 +49,9 @@ class Rig:
             self._histories[name] = decided.history
         return decided.plan
 
+    def forget(self):
+        self._histories.clear()
+
     def sweep(self):
         self.datapath.writer.settle(self.datapath.sweep().open_flows)
 
@@ -66,6 +69,8 @@ class Rig:
         self._settings.distrusted_stamp, self._settings.clock_scale = 0, 1
         for table in self.datapath.programs.flows.values():
             table.map.memory[:] = bytes(len(table.map.memory))
+        for key in list(handshakes := self.datapath.maps.by_name()["handshakes"]):
+            handshakes.delete(key)
 
     def run(self, frame):
         return self.datapath.programs.balancer.run(bytes(frame))

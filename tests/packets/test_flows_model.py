@@ -138,8 +138,9 @@ class Site(RuleBasedStateMachine):
     @precondition(lambda self: self.connections)
     @rule(index=any_index, flags=st.sampled_from([SYN, SYN | ACK, RST, RST | ACK, FIN | ACK, ACK]))
     def stray(self, index, flags):
+        """Strays are unrelated. A SYN, the same again and its ACK would be a new connection."""
         connection = self.pick(index)
-        self.send(connection, flags, sequence=(connection.sequence + 2**31 + index) % 2**32)
+        self.send(connection, flags, sequence=next(self.sequences) % 2**32)
         if flags & (RST | FIN):
             connection.doubted_at = self.now
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench import rollout
+from bench.rollout import owners_of
 from lbctl.config.service import Service
 from lbctl.decide.membership import decide, with_history
 from lbctl.placement import maglev
@@ -56,7 +57,7 @@ def test_a_slots_owners_are_those_of_each_table_the_newest_first(tables, removed
     built = [maglev.build(weights, 5, SIZE) for weights in tables]
     for slot in range(SIZE):
         ever = dict.fromkeys(table.backends[table.slots[slot]] for table in built)
-        assert owners.of_slot(slot) == [each for each in ever if each in listed][:MAX_CANDIDATES]
+        assert owners_of(owners, slot) == [each for each in ever if each in listed][:MAX_CANDIDATES]
 
 
 def test_a_service_that_has_not_changed_has_no_past():

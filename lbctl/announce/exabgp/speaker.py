@@ -1,7 +1,6 @@
 """The Announcer that speaks BGP. It owns the tasks that start, adopt and stop ExaBGP."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from lbctl.config.schema import Config
 from lbctl.decide.routes import RouteIntent
 from lbctl.errors import LbctlError
 from lbctl.kernel.netlink import Link
+from lbctl.waiting import at_most
 
 _WITHDRAWAL_TIME = 5.0
 
@@ -70,11 +70,10 @@ class Speaker:
             return bool((await asyncio.wait([self._stopping], timeout=timeout))[0])
         self._desired.revise()  # an earlier report may have missed a session that has come up since
         serial = self._desired.serial
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                while self._desired.setup and (self._view.settled or 0) < serial:
-                    await self._supervisor.reported.wait()
-                return True
+        async with at_most(timeout):
+            while self._desired.setup and (self._view.settled or 0) < serial:
+                await self._supervisor.reported.wait()
+            return True
         return False
 
     async def close(self, keep_routes: bool) -> None:

@@ -10,6 +10,7 @@ from lbctl.bgp import protocol
 from lbctl.bgp.protocol import Report, Request, Settings
 from lbctl.bgp.relay.exabgp import Conversation
 from lbctl.bgp.relay.table import Change, Table
+from lbctl.waiting import at_most
 
 _REPORT_PAUSE = 0.02
 _LAST_WORDS = 0.1  # for the kernel to deliver the last withdrawals
@@ -104,9 +105,8 @@ class Relay:
     async def _rest(self) -> None:
         if self.exabgp.silence.ticks:
             await self.exabgp.ping()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(protocol.TICK, self._heartbeat_due())):
-                await self._work.wait()
+        async with at_most(min(protocol.TICK, self._heartbeat_due())):
+            await self._work.wait()
 
     async def _step(self) -> bool:
         """Gives the most urgent command, if there is any."""
