@@ -1,16 +1,20 @@
 """A client for the daemon's API."""
 
+from __future__ import annotations
+
 import http.client
 import json
 import os
 import socket
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from lbctl import places
-from lbctl.api import types
 from lbctl.errors import LbctlError
+
+if TYPE_CHECKING:  # making the types would add a twentieth to the time of `lbctl status`
+    from lbctl.api import types
 
 
 class NoDaemon(LbctlError):

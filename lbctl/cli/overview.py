@@ -1,12 +1,17 @@
 """What `status`, `top` and the listing commands show."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from lbctl.api.client import Client
-from lbctl.api.types import BackendStatus, BgpStatus, ServiceStatus, Status
 from lbctl.cli.screen import Line, Part, Table, age, count, show, show_json
 from lbctl.errors import LbctlError
+
+if TYPE_CHECKING:
+    from lbctl.api.types import BackendStatus, BgpStatus, ServiceStatus, Status
 
 _ALL_BACKENDS_UP_TO = 100
 

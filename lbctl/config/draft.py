@@ -11,7 +11,7 @@ import tomllib
 from collections.abc import Container, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -209,7 +209,7 @@ def _closing_comments(text: str) -> str:
 
 def _cut(text: str) -> list[_Block]:
     """Comment lines straight above a header go with it."""
-    bare = outline.outline(text)
+    bare = outline.outline_again(text)
     lines, bare_lines = text.split("\n"), bare.split("\n")
     starts: list[tuple[int, tuple[str, ...]]] = [(0, ())]
     for start in outline.header_lines(bare):
@@ -225,6 +225,7 @@ def _cut(text: str) -> list[_Block]:
     return blocks
 
 
+@lru_cache(maxsize=2 * schema.MAX_SERVICES)
 def _first_keys(header: str) -> tuple[str, ...]:
     """As the parser reads them, whatever their quotes and escapes."""
     ((first, rest),) = tomllib.loads(header).items()

@@ -24,6 +24,9 @@ _STRING_OR_COMMENT = re.compile(
 _BRACKET = re.compile(r"[\[\]{}]")
 _LONG_KEY = re.compile(rf"\.(?:[^.\n=,\]]*\.){{{MAX_DEPTH}}}")
 _LONG_WORD = re.compile(rf"\b\w{{{MAX_WORD + 1}}}")
+_LARGE_TEXT = 1 << 16
+
+_last_tables: dict[str, str] = {}
 
 
 def outline(text: str) -> str:
@@ -34,6 +37,16 @@ def outline(text: str) -> str:
 
     unescaped = text.replace("\\\\", "_").replace('\\"', "_")
     return _STRING_OR_COMMENT.sub(lines_of if '"""' in text or "'''" in text else "", unescaped)
+
+
+def outline_again(text: str) -> str:
+    """The same, at the cost of only those tables that the last large text did not have too."""
+    global _last_tables
+    if len(text) < _LARGE_TEXT or '"""' in text or "'''" in text:
+        return outline(text)
+    tables = text.split("\n[")  # no string or comment goes on past a line's end
+    _last_tables = known = {each: _last_tables.get(each) or outline(each) for each in tables}
+    return "\n[".join(known[each] for each in tables)
 
 
 def excess(text: str) -> str | None:

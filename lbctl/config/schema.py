@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lbctl.addresses import Address, Prefix
+from lbctl.addresses import Address, Prefix, Vip
 from lbctl.config import text
 from lbctl.config.bgp import Bgp
 from lbctl.config.conflicts import conflicts, oversizes
@@ -50,6 +50,14 @@ class Config:
     def vip_prefixes(self) -> frozenset[Prefix]:
         vips = (vip for service in self.services.values() for vip in service.vip)
         return frozenset(vip for vip in vips if isinstance(vip, Prefix))
+
+    @cached_property
+    def services_by_vip(self) -> Mapping[Vip, list[str]]:
+        names: dict[Vip, list[str]] = {}
+        for name, service in self.services.items():
+            for vip in service.vip:
+                names.setdefault(vip, []).append(name)
+        return names
 
     def vips_among(self, addresses: frozenset[Address]) -> frozenset[Address]:
         return (addresses & self.vips).union(

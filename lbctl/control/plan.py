@@ -1,6 +1,7 @@
 """From inputs to each service's table and each VIP's route. Pure; the reconciler calls it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 
 from lbctl.addresses import Vip
 from lbctl.config.service import same
@@ -16,9 +17,10 @@ def plan(inputs: Inputs, before: Plan, now: float) -> Plan:
     """A service keeps its membership from `before` unless its own inputs or the time have moved."""
     services = inputs.config.services
     former_names = difference.renamed(before.inputs.config.services, services)
+    is_reseeded = inputs.config.node.hash_seed != before.inputs.config.node.hash_seed
     memberships = {
         name: before.memberships[name]
-        if _still_holds(name, inputs, before, now)
+        if not is_reseeded and _still_holds(name, inputs, before, now)
         else _decide(name, former_names.get(name, name), inputs, before, now)
         for name in services
     }
@@ -26,17 +28,32 @@ def plan(inputs: Inputs, before: Plan, now: float) -> Plan:
     return Plan(inputs, memberships, review_at=min(reviews, default=None))
 
 
-def route_intents(state: State) -> dict[Vip, RouteIntent]:
+def route_intents(state: State, before: State) -> Mapping[Vip, RouteIntent]:
     """By the tables that are in the maps, and by the newest word on all else."""
-    inputs, problem = state.inputs, state.problem or state.inputs.isolation
-    if inputs.drained or inputs.stopping:
-        problem = "the daemon is stopping" if inputs.stopping else "the node is drained"
-    by_vip: dict[Vip, list[Readiness]] = {}
-    for name, membership in state.plan.memberships.items():
-        readiness = _readiness(name, membership, inputs)
-        for vip in inputs.config.services[name].vip:
-            by_vip.setdefault(vip, []).append(readiness)
-    return {vip: intent_for(problem, services) for vip, services in by_vip.items()}
+    inputs, problem, by_vip = state.inputs, _node_problem(state), state.config.services_by_vip
+    memberships, old = state.plan.memberships, before.inputs
+    kept: Mapping[Vip, RouteIntent] = {}
+    stale: Iterable[Vip] = by_vip
+    is_routed_alike = inputs.hops is old.hops and by_vip == old.config.services_by_vip
+    if is_routed_alike and problem == _node_problem(before):
+        kept, stale = (
+            before.intents,
+            {
+                vip
+                for name, membership in memberships.items()
+                if membership is not before.plan.memberships[name]
+                or inputs.health[name] is not old.health[name]
+                for vip in inputs.config.services[name].vip
+            },
+        )
+    ready = cache(lambda name: _readiness(name, memberships[name], inputs))
+    return {**kept, **{vip: intent_for(problem, map(ready, by_vip[vip])) for vip in stale}}
+
+
+def _node_problem(state: State) -> str | None:
+    if state.inputs.drained or state.inputs.stopping:
+        return "the daemon is stopping" if state.inputs.stopping else "the node is drained"
+    return state.problem or state.inputs.isolation
 
 
 def _still_holds(name: str, inputs: Inputs, before: Plan, now: float) -> bool:
@@ -45,7 +62,6 @@ def _still_holds(name: str, inputs: Inputs, before: Plan, now: float) -> bool:
         membership is not None
         and not (membership.review_at and membership.review_at <= now)
         and same(inputs.config.services[name], old.config.services[name])
-        and inputs.config.node.hash_seed == old.config.node.hash_seed
         and _same_verdicts(inputs.health[name], old.health[name])
         and inputs.shared_history.get(name) == old.shared_history.get(name)
     )
@@ -53,8 +69,10 @@ def _still_holds(name: str, inputs: Inputs, before: Plan, now: float) -> bool:
 
 def _same_verdicts(one: HealthStates, other: HealthStates) -> bool:
     """A new reason or streak changes no decision."""
-    pairs = zip(one.values(), other.values(), strict=True)
-    return one is other or all(a.health == b.health and a.since == b.since for a, b in pairs)
+    return one is other or all(
+        a.health == b.health and a.since == b.since
+        for a, b in zip(one.values(), other.values(), strict=True)
+    )
 
 
 def _decide(name: str, former_name: str, inputs: Inputs, before: Plan, now: float) -> Membership:

@@ -161,7 +161,7 @@ class Reconciler:
         with contextlib.suppress(OSError):
             if (mode := self._datapath.mode(state.interface)) != state.mode:
                 state = replace(state, mode=mode)
-        return state if state is before else replace(state, intents=route_intents(state))
+        return state if state is before else replace(state, intents=route_intents(state, before))
 
     def _reroute(self, hops: Mapping[Address, Hop]) -> None:
         before, self._routed = self._routed, hops

@@ -8,6 +8,7 @@ from lbctl.decide.membership import Condition
 # "hold" leaves a route as it stands: a restarted daemon neither drops one nor adds one before
 # its checks have spoken.
 Action = Literal["announce", "hold", "withdraw"]
+_PREFERENCE = {"announce": 0, "hold": 1, "withdraw": 2}
 
 
 class RouteIntent(NamedTuple):
@@ -31,7 +32,7 @@ def intent_for(problem: str | None, services: Iterable[Readiness]) -> RouteInten
     if problem:
         return RouteIntent("withdraw", problem)
     intents = [_service_intent(service) for service in services]
-    return min(intents, key=lambda intent: ("announce", "hold", "withdraw").index(intent.action))
+    return min(intents, key=lambda intent: _PREFERENCE[intent.action])
 
 
 def _service_intent(ready: Readiness) -> RouteIntent:

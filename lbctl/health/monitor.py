@@ -58,7 +58,7 @@ class Monitor:
         self._services: Mapping[str, Service] = {}
         self._by_service: dict[str, dict[Address, Checker]] = {}
         self._health: Health = {}
-        self._stale: set[str] = set()  # the services whose part of that is out of date
+        self._stale: set[Checker] = set()  # whose part of that is out of date
         self._observers: list[Observer] = []
         self._problems_logged: dict[str, float] = {}
         self._results = {"pass": 0, "fail": 0, "inconclusive": 0}
@@ -82,10 +82,11 @@ class Monitor:
     async def health(self, services: Mapping[str, Service]) -> Health:
         """As it is, or as it would be with other services. Nothing in it changes afterwards."""
         if self._stale:
-            fresh = {
-                name: {address: each.state for address, each in self._by_service[name].items()}
-                for name in self._stale & self._by_service.keys()
-            }
+            names = {name for checker in self._stale for name in checker.services}
+            fresh = {name: {**self._health[name]} for name in names}
+            for checker in self._stale:
+                for name in checker.services:
+                    fresh[name][checker.subject.backend] = checker.state
             self._health, self._stale = {**self._health, **fresh}, set()
         if services is self._services:
             return self._health
@@ -114,15 +115,19 @@ class Monitor:
         for name in changed:
             self._by_service[name] = {}
             for subject in _subjects(services[name]):
-                checker = self._checkers.get(subject) or self._checkers.setdefault(
-                    subject, Checker(subject, health[name][subject.backend], self._around, crowd)
-                )
+                if subject in self._checkers:
+                    self._stale.add(checker := self._checkers[subject])  # it may have a new verdict
+                else:
+                    first = health[name][subject.backend]
+                    checker = self._checkers[subject] = Checker(subject, first, self._around, crowd)
                 checker.serve(name)
                 self._by_service[name][subject.backend] = checker
         for checker in {checker for _, checker in former if not checker.services}:
             self._checkers.pop(checker.subject).stop()
-        self._stale.update(changed)  # a checker that is kept may have come to a verdict meanwhile
-        self._health = {**health, **{n: self._health[n] for n in old.keys() - ending}}
+        newer = {
+            n: self._health[n] for n in old.keys() - ending if self._health[n] is not health[n]
+        }
+        self._health = {**health, **newer} if newer else health
         self._services, self._remembered = services, {}
         self._on_verdict()
         self._stalls.run(bool(self._checkers))
@@ -161,10 +166,10 @@ class Monitor:
         """Only a verdict is worth a turn of the reconciler. A new reason waits for the next."""
         now = checker.state
         if now.health != before.health or now.confirmed != before.confirmed:
-            self._stale.update(checker.services)
+            self._stale.add(checker)
             self._on_verdict()
         elif now.reason != before.reason or now.problem != before.problem:
-            self._stale.update(checker.services)
+            self._stale.add(checker)
         if now.health != before.health:
             _log_change(checker)
 
