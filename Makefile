@@ -28,8 +28,9 @@ test-host: test-packages lint bytecode
 	$(BIN)/pytest $(HOST_TESTS)
 
 # Those that need no root and no Debian package.
-test-quick: $(VENV)/tools
-	$(BIN)/pytest $(QUICK_TESTS) --numprocesses 2
+test-quick:
+	$(MAKE) --old-file demo-packages $(VENV)/tools
+	$(BIN)/pytest $(QUICK_TESTS) -m 'not host' --numprocesses 2
 
 # The same tests with the lowest version that each dependency may have, and then with the newest
 # Python and etcd 3.5. Unless NEWEST_PYTHON names one, micromamba takes it from conda-forge.

@@ -19,7 +19,7 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 def hold_lock(path: Path) -> None:
-    """Until this process ends."""
+    """Takes the lock, and keeps it until this process ends."""
     try:
         fcntl.lockf(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:

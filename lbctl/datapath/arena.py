@@ -21,7 +21,7 @@ def words(part: Any) -> memoryview:
 
 
 def framed(digest: int, content: bytes, seed: int = 0) -> bytes:
-    """Under the header that all but a Maglev table have."""
+    """Puts the content under the header that all in the arena but a Maglev table have."""
     content += bytes(-len(content) % 4)
     return bytes(layout.Table(seed, digest, 0, len(content) // 4)) + content
 

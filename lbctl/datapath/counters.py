@@ -59,5 +59,5 @@ class Counters:
 
 
 def _clear(record: c.Structure) -> None:
-    """Not by assigning a new one, of which ctypes would keep a note for ever."""
+    """Zeroes it in place. ctypes would keep a reference to each struct that is assigned."""
     c.memset(c.addressof(record), 0, c.sizeof(record))

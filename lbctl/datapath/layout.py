@@ -326,5 +326,20 @@ class FlowRow(c.Structure):
     ]
 
 
+class Datagram(c.Structure):
+    _fields_ = [("client", Address), ("vip", Address), ("id", u32), ("ipv6", u32)]
+
+
+class DatagramFate(c.Structure):
+    _fields_ = [
+        ("decided_at", u64),
+        *((n, u32) for n in ("verdict", "service", "member", "entropy")),
+    ]
+
+
+class Handshake(c.Structure):
+    _fields_ = [("sequence", u32), ("member", u32), ("sent_at", u32)]
+
+
 class Survey(c.Structure):
     _fields_ = [("chunks", c.c_void_p * CHUNKS), ("displaced", u8 * (DISPLACED_BITS // 8))]

@@ -5,6 +5,7 @@ import secrets
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import sizeof
 from pathlib import Path
 
 from lbctl.datapath import layout, migration
@@ -13,8 +14,8 @@ from lbctl.kernel import bpf, pins
 from lbctl.kernel.bpf import Map, MapType, Shape
 
 _CHUNK = bpf.array_of(layout.Chunk)
-_DATAGRAMS = Shape(MapType.LRU_HASH, 40, 24, 16384)
-_HANDSHAKES = Shape(MapType.LRU_HASH, 8, 12, 16384)
+_DATAGRAMS = Shape(MapType.LRU_HASH, sizeof(layout.Datagram), sizeof(layout.DatagramFate), 16384)
+_HANDSHAKES = Shape(MapType.LRU_HASH, sizeof(layout.u64), sizeof(layout.Handshake), 16384)
 _MTU_REPORTS = Shape(MapType.RINGBUF, 0, 0, 1 << 16)
 _CAPTURES = Shape(MapType.RINGBUF, 0, 0, 1 << 21)
 
@@ -61,7 +62,7 @@ class Maps:
         self.chunks.append(chunk)
 
     def drop_last_chunk(self) -> None:
-        """Nothing in it may be published."""
+        """Frees the arena's last chunk. No published offset may lie in it."""
         index = len(self.chunks) - 1
         (self.directory / f"chunk{index}").unlink()
         self.chunks = self.chunks[:index]

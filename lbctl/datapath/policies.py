@@ -72,7 +72,7 @@ class Policies:
                 self._state.features[service] = features ^ over
 
     def _is_change(self, service: int, table: int) -> bool:
-        """A service's first table displaces no entry."""
+        """Whether flows may now hash elsewhere. A service's first table moves none."""
         present = self._tables[service]
         return table != present and bool(present or self._state.changed_at[service])
 

@@ -96,7 +96,7 @@ class Writer:
                 self.members.route(members[address], address, hops[address])
 
     def settle(self, open_flows: Sequence[int]) -> None:
-        """For after a sweep, which has counted each member's flows."""
+        """Passes a sweep's count of each member's flows to `Policies.settle`."""
         plans = {self.members.service_ids[name]: plan for name, plan in self.plans.items()}
         ids = self.members.ids
         self.policies.settle(

@@ -90,7 +90,7 @@ def with_history(
     now: float,
     shared: Shared = lambda basis: (),
 ) -> Membership:
-    """Adds what second chance needs."""
+    """Adds the past tables, from this balancer's history and the fleet's."""
     keep, fresh = service.second_chance_history, History.of(decided.plan, now)
     before = before or _before_the_drains(service, decided.plan, now)
     history = before.followed_by(fresh, keep).including(shared(fresh.basis), keep, now)
@@ -104,7 +104,7 @@ def with_history(
 
 
 def _before_the_drains(service: Service, plan: ServicePlan, now: float) -> History:
-    """All that a balancer with no memory can tell of the past."""
+    """A balancer with no history assumes that the draining backends served until now."""
     members = tuple(
         member._replace(weight=backend.weight * SLOW_START_STEPS) if backend.drain else member
         for member, backend in zip(plan.members, service.backends, strict=True)

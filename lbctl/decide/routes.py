@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from lbctl.decide.membership import Condition
 
 # "hold" leaves a route as it stands: a restarted daemon neither drops one nor adds one before
-# its checks have spoken.
+# its checks have given a verdict.
 Action = Literal["announce", "hold", "withdraw"]
 _PREFERENCE = {"announce": 0, "hold": 1, "withdraw": 2}
 
@@ -17,7 +17,7 @@ class RouteIntent(NamedTuple):
 
 
 class Readiness(NamedTuple):
-    """Of one service on the VIP."""
+    """What one of a VIP's services contributes to the decision on its route."""
 
     service: str
     policy: Literal["healthy", "always", "never"]

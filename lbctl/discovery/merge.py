@@ -78,7 +78,7 @@ def _allot(config: Config, offered: Mapping[str, int]) -> dict[str, int]:
 
 
 def _filled(service: Service, found: Found, vips: frozenset[Address], taken: int) -> Service:
-    """Not by model_copy, which would bring the cached `addresses` along."""
+    """The service with the found backends. model_copy would keep its cached `addresses`."""
     passed_over = service.addresses | vips
     added = [backend for backend in found.backends if backend.address not in passed_over]
     fields = {key: getattr(service, key) for key in Service.model_fields}

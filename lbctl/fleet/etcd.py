@@ -288,7 +288,7 @@ def _result(status: int, content: bytes) -> Json:
 
 
 def _probe_when_idle(response: aiohttp.ClientResponse) -> None:
-    """A firewall forgets a quiet connection, and tells neither end."""
+    """Turns on TCP keep-alives, since a firewall drops a quiet connection without a word."""
     transport = response.connection and response.connection.transport
     if transport and (connection := transport.get_extra_info("socket")):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

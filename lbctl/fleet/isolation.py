@@ -39,7 +39,7 @@ class IsolationDetector:
             self.sentinel = None if self.sentinel is checker else self.sentinel
 
     def appoint(self) -> set[Checker]:
-        """Returns the checkers whose part has changed."""
+        """Chooses the witnesses and the sentinel. Returns the checkers whose pace must change."""
         before = {*self.witnesses, self.sentinel}
         if not self._failing:
             self.witnesses.clear()

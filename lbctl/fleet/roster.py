@@ -30,7 +30,7 @@ class NodeReport(BaseModel, frozen=True, populate_by_name=True):
     hash_seed: int
     bgp: Words  # off, down, withdrawn or announcing
     drained: bool
-    leaving: bool = False  # it is report to drain, if another stays
+    leaving: bool = False  # it is about to drain, if another stays
     isolated: Annotated[bool, Field(alias="blind")]  # it cannot reach backends that others can
     node_problem: Annotated[Words | None, Field(alias="obstacle")]  # why it attracts no traffic
     # Why it does not run the fleet's revision.
@@ -39,7 +39,7 @@ class NodeReport(BaseModel, frozen=True, populate_by_name=True):
 
 
 def one_line(message: str | None) -> str | None:
-    """Fit to be a field of the type Words."""
+    """The message's first line, cut and cleaned to pass as a field of the type Words."""
     return message and printable(message.partition("\n")[0], 500)
 
 

@@ -157,7 +157,7 @@ class SharedHealth:
             self._undecided.pop(checker, None)
             self._follow(checker, vote)
         elif self._undecided.setdefault(checker, now + _time_to_vote(checker)) < now:
-            # Its voters may not know this backend, or be unable to probe it.
+            # No majority came in time: the voters may lack this backend, or cannot probe it.
             self._check_alone(checker)
         if checker.verdict:
             checker.set_pace(self._pace(checker, assignment.panel))
@@ -174,7 +174,7 @@ class SharedHealth:
             self._votes.cast(assignment.key, Vote(checker.own.health, checker.own.reason))
 
     def _follow(self, checker: Checker, vote: Vote) -> None:
-        # Its routes wait until this balancer has itself reached some backend.
+        # A verdict is confirmed, which routes wait for, once any probe from here has passed.
         verdict = health.after_verdict(
             checker.state, vote.health, printable(vote.reason, 160), time.time()
         )

@@ -25,7 +25,7 @@ from lbctl.fleet.revisions import Head, Revision, Texts
 from lbctl.fleet.roster import one_line
 from lbctl.fleet.session import Session
 
-_PATIENCE_SECONDS = 6  # which outlasts an election
+_PATIENCE_SECONDS = 6  # longer than an election in etcd takes
 _CONTEST_SECONDS = 60
 _RETRY_SECONDS = 5
 _SPREAD_SECONDS = 2
@@ -75,7 +75,7 @@ class SharedServices:
     async def sweep(self) -> None:
         while await self._sweep_due.wait():
             self._sweep_due.clear()
-            with contextlib.suppress(LbctlError):  # the next sweep makes up for it
+            with contextlib.suppress(LbctlError):  # the next sweep deletes what this one left
                 await self._session.ledger.sweep()
 
     async def edit(self, operation: Callable[[Editor], None], terms: Terms, whole: bool) -> Outcome:

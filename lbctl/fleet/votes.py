@@ -50,7 +50,7 @@ class Votes:
         return [self._theirs.get((name, topic), {}).get(key) for name in voters]
 
     def cast(self, key: str, vote: Vote | None) -> None:
-        """A new reason alone is not worth a write."""
+        """Queues a vote for `send`, or with None withdraws it. A new reason alone is not sent."""
         shard = self._ours.setdefault(topic := _topic_of(key), {})
         if (standing := shard.get(key)) is vote or (standing and vote and standing[0] == vote[0]):
             return

@@ -104,7 +104,7 @@ class Monitor:
         return health
 
     def configure(self, services: Mapping[str, Service], health: Health) -> None:
-        """New checkers begin from `health`, which the method of that name gave."""
+        """Starts and stops checkers. A new one begins from its state in `health`."""
         old = self._services
         changed = [name for name, service in services.items() if not same(service, old.get(name))]
         ending = {*changed, *(old.keys() - services.keys())} & old.keys()

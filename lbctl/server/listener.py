@@ -35,7 +35,7 @@ class _Client:
 
 
 def peer_user(connection: socket.socket) -> int:
-    """-1 on TCP."""
+    """The ID of the user at the other end of a Unix socket; -1 on TCP."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return int(struct.unpack("3i", credentials)[1])
 

@@ -89,7 +89,7 @@ class Snapshot:
         return status
 
     def summary(self, name: str) -> types.ServiceStatus:
-        """With no backends."""
+        """The service's status, with an empty list of backends."""
         service, membership = self.config.services[name], self._memberships[name]
         number = self._service_ids[name]
         members, (packets, size) = self.state.member_ids[name].values(), self._retired[name]

@@ -145,6 +145,7 @@ def test_a_files_encoding_and_line_ends_are_kept(encoding):
     assert text.encode_like(text.decode(original, "file"), original) == original
 
 
+@pytest.mark.host
 def test_a_write_keeps_the_owner_the_mode_and_a_link(tmp_path):
     (real := tmp_path / "real").write_bytes(b"old")
     real.chmod(0o640)

@@ -50,7 +50,7 @@ def compiles(directory, program, names):
 
 
 def test_the_balancers_layout(tmp_path):
-    assert compiles(tmp_path, "balancer/fragmenter.bpf.c", vars(layout)) > 150
+    assert compiles(tmp_path, "balancer/balancer.bpf.c", vars(layout)) > 150
 
 
 def test_the_agents_layout(tmp_path):

@@ -65,6 +65,7 @@ def queries():
 
 
 @pytest.mark.parametrize("alert", ALARMS)
+@pytest.mark.host
 def test_each_fault_raises_its_own_alert_and_no_other(tmp_path, alert):
     series = [{"series": name, "values": v} for name, v in (QUIET | ALARMS[alert]).items()]
     firing = {
@@ -83,6 +84,7 @@ def test_every_alert_has_a_case():
     assert {None, *re.findall(r"alert: (\w+)", (DEPLOY / "alerts.yml").read_text())} == set(ALARMS)
 
 
+@pytest.mark.host
 def test_the_dashboards_queries_parse(tmp_path):
     expressions = [query.replace("$__rate_interval", "5m") for query in queries()]
     rules = [{"record": f"panel:{n}", "expr": each} for n, each in enumerate(expressions)]

@@ -143,6 +143,7 @@ def certificate(tmp_path_factory):
         ({"verify": False}, False, "pass"),
     ],
 )
+@pytest.mark.host
 def test_https(certificate, keys, trusted, expected):
     context, names = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
     context.load_cert_chain(*certificate)
@@ -194,6 +195,7 @@ def test_dns(keys, expected):
         assert outcome(port, "tcp", type="dns", **keys).startswith(expected)
 
 
+@pytest.mark.host
 def test_grpc(certificate):
     server, servicer = grpc.server(ThreadPoolExecutor(2)), health.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)

@@ -39,7 +39,7 @@ _OURS = ("graceful restarted negotiated", "stop, message", "notification sent (6
 
 
 def explain(reason: str) -> str:
-    """`reason` is ExaBGP's."""
+    """Turns ExaBGP's reason for a session's end into one that an operator can act on."""
     if reason.startswith(_OURS):
         return "lbctl reset the session to apply new settings"
     if not (match := re.match(r"notification (sent|received) \((\d+),(\d+)\)", reason)):

@@ -72,7 +72,7 @@ class Instance:
             )
 
     async def connect(self) -> Streams:
-        """To the relay, waiting for it if ExaBGP is still starting."""
+        """Connects to the relay, and waits for it if ExaBGP is still starting."""
         path = self.directory / protocol.SOCKET
         for _ in range(int(protocol.START_TIME / 0.02)):
             try:

@@ -41,7 +41,7 @@ class Speaker:
         try:
             if not self._closed:
                 self.set_up(_setup(config, links))
-        except LbctlError as error:
+        except (LbctlError, OSError) as error:
             self._problem = f"BGP keeps its last settings: {error}"
             if self._problem != before:
                 log(logging.WARNING, self._problem)
@@ -59,7 +59,7 @@ class Speaker:
         self._desired.set_intents(intents)
 
     def heartbeat(self) -> None:
-        """Without one for `linger`, everything is withdrawn."""
+        """The relay withdraws every route when it has had no heartbeat for `bgp.linger`."""
         self._desired.beat()
         self._supervisor.heartbeat()
 

@@ -10,7 +10,7 @@ FAMILIES = ("ipv4", "ipv6")
 
 
 def name_in(neighbor: dict[str, Any]) -> str:
-    """Of the session that an event is about."""
+    """The name of the session that an event is about."""
     peer, local = (ip_address(neighbor["address"][side]) for side in ("peer", "local"))
     numbers = neighbor["asn"]
     return session_name(peer, local, numbers["peer"], numbers["local"], neighbor["router-id"])

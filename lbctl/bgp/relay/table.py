@@ -50,7 +50,7 @@ class Table:
                 self._review_all(session)
 
     def forget_removed(self) -> None:
-        """Once ExaBGP has dropped them too."""
+        """Forgets the sessions of removed peers. Call it once ExaBGP has dropped them too."""
         names = self._settings["attributes"] if self._settings else {}
         self.sessions = {
             name: each for name, each in self.sessions.items() if name in names or each.up
