@@ -67,7 +67,8 @@ def _own_run_dir(config: Config) -> Handle:
 def _tune_interpreter() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each probe in flight takes one
-    sys.setswitchinterval(0.001)  # a worker thread delays the event loop by no more than this
+    # While a thread plans or parses, the loop waits this long after each of its system calls.
+    sys.setswitchinterval(0.0002)
     gc.set_threshold(20_000, 20, 50)  # a large configuration is a great many lasting objects
 
 

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from lbctl import clock
 from lbctl.addresses import Address
 from lbctl.config.schema import Config
+from lbctl.config.service import same
 from lbctl.control.plan import plan, route_intents
 from lbctl.control.state import Inputs, Memory, Plan, State
 from lbctl.datapath.balancer import DataPath
@@ -156,7 +157,7 @@ class Reconciler:
         if change or is_due or not all(map(operator.is_, inputs, before.inputs)):
             self._reroute(inputs.hops)
             state = replace(before, inputs=inputs, plan=plan(inputs, before.plan, now))
-            state = self._write_change(state, change) if change else self._write(state, before)
+            state = self._change(state, before, change) if change else self._write(state, before)
         # Being out of descriptors is no sign that the program has gone.
         with contextlib.suppress(OSError):
             if (mode := self._datapath.mode(state.interface)) != state.mode:
@@ -181,17 +182,23 @@ class Reconciler:
             return replace(state, plan=before.plan, write_problem=problem)
         return replace(state, write_problem=None)
 
-    def _write_change(self, state: State, change: Change) -> State:
+    def _change(self, state: State, before: State, change: Change) -> State:
         datapath, tables, hops = self._datapath, state.plan.tables, state.inputs.hops
         if change.filters is None and datapath.has_tables_for(state.config):
             datapath.apply(tables, hops)
         else:
             datapath.configure(state.config, tables, hops, state.interface, change.filters)
-        members = datapath.writer.members
+        members, old = datapath.writer.members, before.config.services
+        member_ids = {
+            name: before.member_ids[name]
+            if same(service, old.get(name))
+            else members.ids[members.service_ids[name]].copy()
+            for name, service in state.config.services.items()
+        }
         return replace(
             state,
             write_problem=None,
-            member_ids={name: members.ids[members.service_ids[name]].copy() for name in tables},
+            member_ids=member_ids,
             changes=state.changes + 1,
             readings=state.readings + (change.filters is not None),
         )
