@@ -15,19 +15,23 @@ MAX_MEMBERS = 131_000
 MAX_FRONTENDS = 16_384
 MAX_RANGES = 4096
 MAX_TABLE_BYTES = CHUNKS * CHUNK_BYTES
+_COUNTED = ("backends", "vip", "port")
 
 
 def oversizes(tables: Collection[object]) -> Iterator[str]:
     """The limits that need only a count, so that they are met before anything is validated. A
     table is a service, or the keys of one as they were written."""
 
-    def count(table: object, key: str) -> int:
-        value = table.get(key, ()) if isinstance(table, dict) else getattr(table, key, ())
-        return len(value) if isinstance(value, list | tuple) else 1
+    def counts(table: object) -> tuple[int, ...]:
+        if isinstance(table, Service):
+            return len(table.backends), len(table.vip), len(table.port)
+        given = (table.get(key, ()) if isinstance(table, dict) else () for key in _COUNTED)
+        return tuple(len(value) if isinstance(value, list | tuple) else 1 for value in given)
 
-    if (members := sum(count(table, "backends") for table in tables)) > MAX_MEMBERS:
+    sizes = list(map(counts, tables))
+    if (members := sum(backends for backends, _, _ in sizes)) > MAX_MEMBERS:
         yield f"service: {members} backends are listed in all, and the limit is {MAX_MEMBERS}"
-    if (pairs := sum(count(t, "vip") * count(t, "port") for t in tables)) > MAX_FRONTENDS:
+    if (pairs := sum(vips * ports for _, vips, ports in sizes)) > MAX_FRONTENDS:
         yield f"service: there are {pairs} pairs of VIP and port, and the limit is {MAX_FRONTENDS}"
 
 
