@@ -192,7 +192,7 @@ class Reconciler:
         member_ids = {
             name: before.member_ids[name]
             if same(service, old.get(name))
-            else members.ids[members.service_ids[name]].copy()
+            else dict(members.listed(members.service_ids[name]))
             for name, service in state.config.services.items()
         }
         return replace(

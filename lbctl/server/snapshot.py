@@ -59,6 +59,10 @@ class Snapshot:
         self.state, self.config, self.census = state, state.config, census
         self._memberships, self._health = state.plan.memberships, state.inputs.health
         self._service_ids = {name: writer.members.service_ids[name] for name in self._memberships}
+        # With the members that have left, whose counts have yet to be added to the retired ones.
+        self._members = {
+            n: list(writer.members.ids[i].values()) for n, i in self._service_ids.items()
+        }
         self._retired = {
             name: (records[number].retired.packets, records[number].retired.bytes)
             for name, number in self._service_ids.items()
@@ -92,7 +96,7 @@ class Snapshot:
         """The service's status, with an empty list of backends."""
         service, membership = self.config.services[name], self._memberships[name]
         number = self._service_ids[name]
-        members, (packets, size) = self.state.member_ids[name].values(), self._retired[name]
+        members, (packets, size) = self._members[name], self._retired[name]
         return types.ServiceStatus(
             name=name,
             protocol=service.protocol,

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import threading
+from functools import partial
 from ipaddress import ip_address
 
 import pytest
@@ -16,6 +17,7 @@ from lbctl.decide.health import HealthState
 from lbctl.errors import LbctlError
 from lbctl.kernel import pins
 from lbctl.lab.site import VIP4, Site
+from lbctl.server.snapshot import Snapshot
 from tests.conftest import SMALL_TABLES, service
 from tests.packets.frames import ACK, SYN, destination_of, numbered
 
@@ -195,5 +197,28 @@ def test_an_edit_attaches_nothing_and_a_turn_with_no_news_decides_nothing(run):
         state = await node.state()
         assert (state.changes, state.readings) == (2, 1)
         assert (await node.state()).plan.memberships["web"] is state.plan.memberships["web"]
+
+    run(scenario)
+
+
+def test_a_services_counts_hold_when_a_members_id_goes_to_another_service(run):
+    async def packets(node):
+        census = await node.core.maintenance.census()
+        snapshot = await node.core.reconciler.call(partial(Snapshot, census))
+        return [each["packets"] for each in snapshot.services()]
+
+    def release(datapath, _):
+        mark = datapath.writer.members.mark()
+        datapath.after_sweep(mark, datapath.sweep())
+
+    async def scenario(node):
+        node.send(SYN)
+        await node.edit(lambda editor: editor.remove_backend("web", ip_address(B)))
+        assert await packets(node) == [60]
+        await node.core.reconciler.call(release)
+        other = {"vip": VIP4, "port": 81, "backends": [C]}
+        await node.edit(lambda editor: editor.add_service("other", other))
+        node.datapath.programs.balancer.run(numbered(1, SYN, vip=VIP4, port=81))
+        assert await packets(node) == [60, 1]
 
     run(scenario)
