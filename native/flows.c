@@ -153,7 +153,7 @@ static bool is_hashed_to(const struct flow_view *view, const struct survey *surv
 
 	if (!offset || !chunk || features & FEATURE_STEERING)
 		return false;
-	u32 hash = hash_in_mode(*flow, features & FEATURE_HASH_SOURCE, features & FEATURE_HASH_PORT,
+	u32 hash = hash_in_mode(flow, features & FEATURE_HASH_SOURCE, features & FEATURE_HASH_PORT,
 	                        table_at(chunk, offset)->seed);
 
 	return member_for_hash(chunk, offset, hash) == id;

@@ -25,13 +25,10 @@ struct {
 
 // Returns where the SYN goes. An open connection's backend gets the first try, since it knows
 // whether that connection lives (RFC 5961, 4.2). A SYN that is repeated had no answer there.
-OUTLINE u32 open_contest(const struct decision *decision, u64 hash, u32 owner, u32 is_open)
+INLINE u32 open_contest(const struct decision *decision, u64 hash, u32 owner, u32 is_open)
 {
 	const struct handshake *earlier = bpf_map_lookup_elem(&handshakes, &hash);
 	const struct member *member = member_at(owner);
-
-	if (!decision)
-		return 0;
 	struct handshake handshake = {decision->sequence, decision->member, clock_now()};
 
 	if (is_open && member->role != ROLE_FAILING && member->exit != EXIT_NONE &&

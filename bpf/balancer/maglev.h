@@ -11,7 +11,7 @@ INLINE u32 maglev_hash(const struct decision *decision, u64 seed)
 	u32 features = decision->features;
 	bool former = features & FEATURE_FORMER_HASH && !(decision->tcp_flags & TCP_SYN);
 
-	return hash_in_mode(decision->flow,
+	return hash_in_mode(&decision->flow,
 	                    features & (former ? FEATURE_FORMER_SOURCE : FEATURE_HASH_SOURCE),
 	                    features & (former ? FEATURE_FORMER_PORT : FEATURE_HASH_PORT), seed);
 }

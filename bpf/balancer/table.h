@@ -15,12 +15,19 @@ INLINE u32 slot_of(u32 hash, u32 slots)
 }
 
 // The high half of the hash that docs/hashing.md defines. A mode leaves fields out by zeroing them.
-INLINE u32 hash_in_mode(struct flow flow, bool by_source, bool by_port, u64 seed)
+// Copies of the flow would not fit on the stack: Linux 6.1 allows 512 bytes for a chain of calls.
+INLINE u32 hash_in_mode(const struct flow *whole, bool by_source, bool by_port, u64 seed)
 {
-	if (by_source)
-		flow = (struct flow){.client = flow.client, .ipv6 = flow.ipv6};
-	else if (by_port)
-		flow = (struct flow){.ports = flow.ports & 0xffff0000};
+	struct flow flow = {};
+
+	if (by_source) {
+		flow.client = whole->client;
+		flow.ipv6 = whole->ipv6;
+	} else if (by_port) {
+		flow.ports = whole->ports & 0xffff0000;
+	} else {
+		flow = *whole;
+	}
 	return xxh64_flow(&flow, seed) >> 32;
 }
 
