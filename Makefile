@@ -34,12 +34,13 @@ test-quick:
 
 # The same tests with the lowest version that each dependency may have, and then with the newest
 # Python and etcd 3.5. Unless NEWEST_PYTHON names one, micromamba takes it from conda-forge.
-# The released commit does not run on that build, which has no os.pidfd_open.
+# The released commit does not run on that build, which has no os.pidfd_open; and older libraries
+# word the generated pages differently.
 test-versions: test-packages $(NEWEST_PYTHON) build/etcd/usr/bin/etcd
 	scripts/lowest-versions > build/lowest.txt
 	$(PYTHON) -m venv --clear build/lowest
 	build/lowest/bin/pip install --quiet --constraint build/lowest.txt --editable '.[dev]'
-	build/lowest/bin/pytest $(HOST_TESTS)
+	build/lowest/bin/pytest $(HOST_TESTS) --ignore tests/unit/test_docs.py
 	$(NEWEST_PYTHON) -m venv --clear build/newest
 	build/newest/bin/pip install --quiet --editable '.[dev]'
 	PATH=$(CURDIR)/build/etcd/usr/bin:$$PATH build/newest/bin/pytest $(HOST_TESTS) \
